@@ -1,0 +1,354 @@
+"""`Hdf5Builder`: the TFDS face of a plan."""
+
+import dataclasses
+import functools
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import tensorflow_datasets as tfds
+import tree
+
+from h5_tfds import locations
+from h5_tfds.builders import features, identity, subclasses
+from h5_tfds.builders.reading import Reader
+from h5_tfds.errors import Error, MissingFile, nearest
+from h5_tfds.examples import recipes
+from h5_tfds.examples.outline import Outline
+from h5_tfds.examples.plan import Plan
+from h5_tfds.hdf5.reading import Session, default_cache
+from h5_tfds.prepare import runners, staging, tasks
+from h5_tfds.prepare.build import Build, Sharding, stored_bytes
+from h5_tfds.records import manifest
+from h5_tfds.records.manifest import Manifest
+from h5_tfds.records.shards import Shards
+
+_log = logging.getLogger("h5_tfds")
+
+
+class _Info(tfds.core.DatasetInfo):
+    def initialize_from_bucket(self) -> None:
+        """No dataset of ours is in TFDS's bucket, and looking would leak a temporary folder."""
+
+
+class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+    """A dataset of HDF5 files, whose features come from their metadata.
+
+    Options are keyword arguments, or class attributes of a subclass (`FILES`, `ROOT`, ...).
+    """
+
+    VERSION = tfds.core.Version("1.0.0")
+    FEATURES: ClassVar[dict[str, Any]] = {}  # For results of `transform` that a sample misjudges.
+    _RECIPE = recipes.GENERIC
+    _CACHED = ("_draft", "info", "_differences", "_reader")
+    _DERIVED = (*_CACHED, "_outline", "_whole_outline", "_stored", "_original_state")
+    _initialising = False
+
+    def transform(self, example: dict[str, Any]) -> dict[str, Any] | None:
+        """Override this to change an example of NumPy values, or to drop it by returning None.
+
+        It runs on several threads at once, and must give the same result each time.
+        """
+        return example
+
+    def __init_subclass__(cls, **kwargs: Any):
+        subclasses.check_overrides(cls)
+        super().__init_subclass__(**kwargs)
+
+    def __init__(self, *, data_dir: Any = None, config: Any = None, file_format: Any = None, **options: Any):
+        state = dict(options, data_dir=data_dir, config=config, file_format=file_format)
+        self._formats = _formats(file_format)
+        collection = self.name in recipes.BY_NAME
+        version = options.pop("version", None)
+        version = None if version is None else str(version)
+        config = None if collection else super()._create_builder_config(config, version)
+        given = subclasses.options(type(self), config, self._RECIPE) | options
+        if collection or given.get("dataset_name"):
+            given["version"], version = version, None
+        self._options, self._own_options = self._RECIPE.parse(given)
+        self._published = not collection or self._options.dataset_name is not None
+        if self._options.dataset_name is not None:
+            identity.check_name(self._options.dataset_name)
+            self.name = self._options.dataset_name
+        self.VERSION = tfds.core.Version(self._options.version or self.VERSION)
+        self._given_data_dir = data_dir
+        self._own_config = self._builder_config = config
+        self._max_examples: int | None = None
+        self._stored: Manifest | None = None
+        self._outline: Outline | None = None
+        self._version = self._pick_version(version)
+        self._scan()
+        self._locate()
+        with tfds.core.utils.temporary_assignment(self, "_initialising", True):
+            super().__init__(config=self._builder_config, version=str(self._version))
+        self._original_state = state
+
+    # TFDS would look for the dataset by itself, with no credentials for a store, and believe
+    # what it found over the files. So it is handed what `_locate` has found.
+    def _create_builder_config(self, builder_config: Any, version: Any) -> Any:
+        return builder_config
+
+    def _build_data_dir(self, given_data_dir: Any) -> tuple[str, str]:
+        return self._data_dir_root, self._data_dir
+
+    @property
+    def data_path(self) -> Any:
+        return tfds.core.Path(os.devnull) if self._initialising else super().data_path
+
+    @functools.cached_property
+    def info(self) -> Any:  # TFDS's own cache would keep every builder, and its plan, for ever.
+        return self._info()
+
+    def _scan(self) -> None:
+        """A subclass's dataset that is prepared needs no files, nor does an older version."""
+        stored = None
+        if type(self).name not in recipes.BY_NAME and not self._options.streaming:
+            self._find_folder()
+            stored = self._read_manifest()
+        if self._version != self.canonical_version:
+            if not stored:
+                raise Error(f"{self.name}:{self._version} is not prepared, and cannot be any more.")
+            return
+        try:
+            found = self._RECIPE.outline(self._options, **self._own_options)
+        except MissingFile:
+            if stored:
+                return
+            raise
+        if type(self).transform is not Hdf5Builder.transform or self.FEATURES:
+            found = subclasses.with_hook(self, found)
+        keys = ["/".join(f.name[:end]) for f in found.schema for end in range(1, len(f.name) + 1)]
+        for key in tree.flatten(self._options.supervised_keys or []):
+            if key not in keys:
+                raise Error(f"supervised_keys names {key!r}, which is no feature. {nearest(str(key), keys)}")
+        if len(self._options.supervised_keys or "xy") not in (2, 3):
+            raise Error("supervised_keys must be (input, target) or (input, target, weight).")
+        found.log()
+        self._outline = self._whole_outline = found
+
+    @functools.cached_property
+    def _draft(self) -> Manifest:
+        """The manifest of a build, as far as it is known before the build."""
+        if not self._outline:
+            assert self._stored
+            return self._stored
+        options = self._options.public() | self._own_options
+        options.pop("streaming", None)
+        hooked = type(self).transform is not Hdf5Builder.transform
+        hook = identity.hook_digest(type(self).transform) if hooked else None
+        return Manifest(
+            dataset=self.name,
+            builder=self._RECIPE.name,
+            published=self._published and self._max_examples is None,
+            fingerprint=identity.fingerprint(self._RECIPE.name, options, hook, self._whole_outline),
+            options=options,
+            hook=hook,
+            fields=[field.to_json() for field in self._outline.schema],
+            sources=[{"url": s.name, "size": s.size, "stamp": s.stamp} for s in self._outline.sources],
+            file_formats=self._formats or ["tfrecord"],
+            in_file_order=self._options.seed is None,
+            max_examples=self._max_examples,
+        )
+
+    def _find_folder(self) -> None:
+        parts = [self._own_config.name] if self._own_config else []
+        if not self._published and self._outline:
+            stem = re.sub(r"[^a-z0-9]+", "_", Path(self._outline.sources[0].name).stem.lower())
+            parts = [stem.strip("_")[:32] or "files", self._draft.fingerprint[:16]]
+        if self._max_examples is not None:  # Never where the whole dataset is looked for.
+            parts.append(f"first_{self._max_examples}")
+        name = "_".join(parts)
+        own = self._own_config and self._own_config.name == name
+        self._builder_config = self._own_config if own or not name else tfds.core.BuilderConfig(name=name)
+        self._target = "/".join(filter(None, (self.name, name, str(self._version))))
+        root = self._given_data_dir or super()._build_data_dir(None)[0]
+        self._data_dir_root = locations.absolute(root)
+        self._data_dir = f"{self._data_dir_root}/{self._target}"
+
+    def _read_manifest(self) -> Manifest | None:
+        complete = {manifest.INFO, "features.json"} <= staging.sizes(self._data_dir).keys()
+        return Manifest.read(self._data_dir) if complete else None
+
+    def _locate(self) -> None:
+        """Finds the folder and what it holds, and forgets all that was derived from them."""
+        for name in self._CACHED:
+            vars(self).pop(name, None)
+        self._find_folder()
+        self._stored = None if self._options.streaming else self._read_manifest()
+
+    @functools.cached_property
+    def _differences(self) -> list[str]:
+        if not (self._stored and self._outline):
+            return []
+        if not self._stored.published:
+            return ["other files"] if self._stored.fingerprint != self._draft.fingerprint else []
+        return identity.differences(self._data_dir, self._stored, self._draft, self._outline)
+
+    def is_prepared(self) -> bool:
+        if not self._stored:
+            return self._options.streaming
+        return set(self._formats) <= set(self._stored.file_formats) and not self._differences
+
+    def _check_published(self) -> None:
+        if self._stored and self._stored.published and not self.is_prepared():
+            formats = {"formats": self._stored.file_formats}, {"formats": self._formats}
+            found = self._differences or manifest.changes("file", *formats)
+            raise identity.conflict(self.name, str(self._version), found)
+
+    def _info(self, stored: Manifest | None = None) -> Any:
+        options, stored = self._options, stored or self._stored
+        documented = self.get_metadata() if type(self).name not in recipes.BY_NAME else None
+        if self._outline:
+            metadata = self._outline.metadata
+        else:
+            metadata = manifest.read_json(f"{self._data_dir}/metadata.json") or {}
+        formats = (stored or self._draft).file_formats
+        info = _Info(
+            builder=self,
+            features=features.to_tfds(self._draft.schema),
+            description=options.description or getattr(documented, "description", None),
+            citation=options.citation or getattr(documented, "citation", None),
+            homepage=options.homepage,
+            license=options.license,
+            supervised_keys=_tuples(options.supervised_keys),
+            metadata=tfds.core.MetadataDict(metadata),
+            alternative_file_formats=formats[1:],
+        )
+        info.set_file_format(formats[0])
+        if stored:
+            sizes = {s: (lengths, stored.split_bytes(s)) for s, lengths in stored.shard_lengths.items()}
+        else:
+            assert self._outline
+            sizes = {s: ([len(plan)], stored_bytes(plan)) for s, plan in self._outline.plans.items()}
+        splits = [tfds.core.SplitInfo(split, *size) for split, size in sizes.items()]
+        info.set_splits(tfds.core.SplitDict(splits))
+        return info
+
+    def download_and_prepare(
+        self, *, download_dir: Any = None, download_config: Any = None, file_format: Any = None, permissions: Any = None
+    ) -> None:
+        self.assert_is_not_blocked()
+        config = download_config or tfds.download.DownloadConfig()
+        self._formats = _formats(file_format) or self._formats
+        if self._outline:
+            self._outline = _first(self._whole_outline, config.max_examples_per_split)
+            self._max_examples = config.max_examples_per_split
+        found = vars(self).get("_differences"), self._stored
+        self._locate()
+        if self._stored == found[1] and found[0] is not None:
+            self._differences = found[0]
+        self._check_published()
+        forced, earlier = config.download_mode.overwrite_dataset, self._stored
+        if self._options.streaming or (self.is_prepared() and not forced):
+            return
+        if not self._outline:
+            raise Error(f"{self.name}:{self._version} cannot be built again without its files.")
+
+        def is_done() -> bool:
+            if self._read_manifest() != earlier:
+                self._locate()
+                self._check_published()
+                return self.is_prepared()
+            if not earlier and (present := staging.sizes(self._data_dir)) and manifest.NAME not in present:
+                raise Error(f"{self._data_dir} holds files that h5_tfds did not write.")
+            return False
+
+        formats = [*(earlier.file_formats if earlier else ()), *self._formats] or ["tfrecord"]
+        on_beam = config.beam_runner or config.beam_options
+        Build(
+            self._data_dir_root,
+            self._target,
+            self._outline.plans,
+            self._outline.sources,
+            dataclasses.replace(self._draft, file_formats=list(dict.fromkeys(formats))),
+            self._options.seed,
+            Sharding(config.num_shards, config.min_shard_size, config.max_shard_size),
+            runners.OnBeam(config.beam_runner, config.beam_options) if on_beam else runners.on_threads,
+            self._documents,
+            is_done,
+        ).run()
+        subclasses.save_default_config(self, self._data_dir_root)
+        if permissions and permissions.mode and not locations.is_remote(self._data_dir):
+            os.chmod(self._data_dir, permissions.mode)
+        self._locate()
+        self._differences = []
+        _log.info("Prepared %s in %s.", self.name, locations.public(self._data_dir))
+
+    def _documents(self, result: Manifest) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            self._info(result).write_to_directory(folder)
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        self.assert_is_not_blocked()
+        self._check_published()
+        if self._options.streaming and self._outline:
+            return Reader(self.info, Plan.joined(list(self._outline.plans.values())), self._draft.fingerprint)
+        if not (self._stored and self.is_prepared()):
+            raise Error(f"{self.name} is not prepared. Call download_and_prepare(), or pass streaming=True.")
+        file_format = min(self._stored.file_formats, key=tasks.FORMATS.index)
+        shards = Shards.of(self._data_dir, self._stored, file_format)
+        return Reader(self.info, shards, self._stored.fingerprint)
+
+    def _each_split(self, split: Any, read: Any) -> Any:
+        return tree.map_structure(read, {s: s for s in self.info.splits} if split is None else split)
+
+    def as_dataset(
+        self,
+        split: Any = None,
+        *,
+        batch_size: int | None = None,
+        shuffle_files: bool = False,
+        decoders: Any = None,
+        read_config: Any = None,
+        as_supervised: bool = False,
+    ) -> Any:
+        arguments = batch_size, shuffle_files, decoders, read_config or tfds.ReadConfig(), as_supervised
+        return self._each_split(split, lambda one: self._reader.dataset(one, *arguments))
+
+    def as_data_source(
+        self, split: Any = None, *, decoders: Any = None, deserialize_method: Any = None, file_format: Any = None
+    ) -> Any:
+        return self._each_split(split, lambda one: self._reader.source(one, decoders, deserialize_method))
+
+    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
+        assert self._outline
+        return {split: self._generate_examples(split) for split in self._outline.plans}
+
+    def _generate_examples(self, split: str = "train") -> Iterator[tuple[int, dict[str, Any]]]:
+        """The examples as TFDS's own encoder takes them."""
+        assert self._outline
+        plan = self._outline.plans[split]
+        with Session(plan.remote, default_cache()) as session:
+            for rows in plan.layout.blocks(range(len(plan)), plan.layout.block_bytes()):
+                block = plan.read(rows, session)
+                yield from zip(map(int, block.rows), block.examples())
+
+
+def _formats(given: Any) -> list[str]:
+    names = given if isinstance(given, list | tuple) else [given] if given else []
+    formats = [getattr(name, "value", name) for name in names]
+    if not set(formats) <= set(tasks.FORMATS):
+        raise Error(f"file_format must be 'tfrecord', 'array_record' or both, not {given!r}.")
+    return formats
+
+
+def _first(outline: Outline, count: int | None) -> Outline:
+    if count is None:
+        return outline
+    if count < 1:
+        raise Error(f"max_examples_per_split must be at least 1, not {count}.")
+    with Session() as session:
+        plans = {s: plan.part(range(len(plan))[:count], session) for s, plan in outline.plans.items()}
+    return dataclasses.replace(outline, plans=plans)
+
+
+def _tuples(keys: Any) -> Any:
+    if isinstance(keys, dict):
+        return {name: _tuples(value) for name, value in keys.items()}
+    return tuple(map(_tuples, keys)) if isinstance(keys, list) else keys

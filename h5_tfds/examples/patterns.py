@@ -1,0 +1,93 @@
+"""From what users type as `files` to the files, in natural order."""
+
+import glob
+import os
+import posixpath
+import re
+from typing import Any
+
+from h5_tfds import locations
+from h5_tfds.errors import Error, MissingFile, nearest
+from h5_tfds.hdf5.tree import natural
+
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".hd5", ".h5ad", ".nc", ".nc4", ".mat", ".fast5")
+SUFFIXES += (".nxs", ".nwb", ".loom", ".jld", ".jld2", ".cxi")
+
+
+def entries(files: Any) -> list[str]:
+    """Each path, folder or glob on its own, made absolute."""
+    if isinstance(files, list | tuple):
+        return [entry for item in files for entry in entries(item)]
+    if not isinstance(files, str | os.PathLike) or not os.fspath(files).strip():
+        raise Error(f"`files` must hold paths, not {files!r}.")
+    text = os.fspath(files)
+    if not os.path.exists(text):
+        text = text.strip().removeprefix("hdf5:")
+    whole = locations.absolute(text)
+    if locations.is_remote(text):
+        parts = re.split(r",\s*(?=(?:hdf5:)?\w+://)", text)
+    elif "," not in text or os.path.exists(whole) or _matches(whole):
+        parts = [text]
+    else:
+        parts = [part.strip() for part in text.split(",") if part.strip()]
+    return [whole] if parts == [text] else entries(parts)
+
+
+def expand(files: Any) -> list[str]:
+    found = {url for entry in entries(files) for url in _expanded(entry)}
+    if not found:
+        raise MissingFile("`files` is empty.")
+    ordered = sorted(found, key=lambda url: natural(locations.public(url)))
+    # One file that two entries spell differently is still one file.
+    return list({_identity(url): url for url in ordered}.values())
+
+
+def _identity(url: str) -> str:
+    return url if locations.is_remote(url) else os.path.normpath(url)
+
+
+def _expanded(entry: str) -> list[str]:
+    if locations.is_web(entry):
+        return [entry]
+    remote = locations.is_remote(entry)
+    store = locations.filesystem(entry) if remote else os.path
+    with locations.reaching(entry):
+        if store.isfile(entry):
+            return [entry]
+        if store.isdir(entry):
+            if found := [url for url in _listing(entry) if url.lower().endswith(SUFFIXES)]:
+                return found
+            raise MissingFile(
+                f"{entry}: this folder holds no file that ends in {', '.join(SUFFIXES[:9])}. "
+                f"Pass a glob, such as {posixpath.join(entry, '**', '*.h5')!r}."
+            )
+        if found := _matches(entry):
+            return found
+        folder, name = posixpath.split(entry)
+        if glob.has_magic(entry):
+            raise MissingFile(f"No file matches {name!r} in the folder {folder}.")
+        if not store.isdir(folder):
+            raise MissingFile(f"{entry}: there is no such file, nor the folder {folder}.")
+        others = map(posixpath.basename, _listing(folder))
+        raise MissingFile(f"{entry}: there is no such file. {nearest(name, others)}")
+
+
+def _listing(folder: str) -> list[str]:
+    if locations.is_remote(folder):
+        listing = locations.filesystem(folder).ls(folder, detail=True)
+        urls = [locations.with_scheme(i["name"], folder) for i in listing if i["type"] == "file"]
+    else:
+        urls = [item.path for item in os.scandir(folder) if not item.is_dir()]
+    return [url for url in urls if not posixpath.basename(url).startswith(".")]
+
+
+def _matches(pattern: str) -> list[str]:
+    if locations.is_remote(pattern):
+        found = locations.filesystem(pattern).glob(pattern, detail=True)
+        return [locations.with_scheme(p, pattern) for p, i in found.items() if i["type"] == "file"]
+    # Folders that exist are taken literally, so that `run[1]/*.h5` works.
+    folder = os.path.dirname(pattern)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    found = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+    return [path for path in found if not os.path.isdir(path)]

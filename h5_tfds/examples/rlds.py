@@ -1,0 +1,257 @@
+"""Robot and RL episodes as RLDS: which datasets are steps, and what RLDS calls them."""
+
+import dataclasses
+import posixpath
+import re
+from typing import Any
+
+import numpy as np
+
+from h5_tfds.errors import Error
+from h5_tfds.examples import hints, images, lengths, patterns
+from h5_tfds.examples.options import AUTOMATIC, FieldSpec, Name, Options
+from h5_tfds.examples.outline import Outline, outline
+from h5_tfds.examples.schema import Block, Field, Schema, common_dtype, objects
+from h5_tfds.examples.survey import Root
+from h5_tfds.examples.values import Held, Variable
+from h5_tfds.hdf5.source import Source
+from h5_tfds.hdf5.tree import Dataset, Group, scanning
+from h5_tfds.hdf5.types import BYTES
+
+STEPS, EPISODE, INSTRUCTION = "steps", "episode_metadata", "language_instruction"
+_RENAMED = {"obs": "observation", "observations": "observation", "actions": "action"}
+_RENAMED |= {"rewards": "reward", "discounts": "discount", "language_instructions": INSTRUCTION}
+_TERMINALS = ("is_terminal", "terminals", "terminations", "terminated", "dones", "done")
+_ENDS = ("terminals", "timeouts", "terminations", "truncations")
+_NOT_OBSERVED = ("action", "reward", "discount", INSTRUCTION, *_TERMINALS, *_ENDS)
+_INSTRUCTIONS = (INSTRUCTION, "instruction", "language", "task_description")
+
+
+def rlds_outline(options: Options, instruction: str | None = None, image_format: str = "png") -> Outline:
+    if image_format not in ("png", "jpeg"):
+        raise Error(f"image_format must be 'png' or 'jpeg', not {image_format!r}.")
+    if options.window or options.axis not in (AUTOMATIC, None):
+        raise Error("In RLDS an example is an episode: `axis` and `window` do not apply.")
+    arrangement = _Arrangement(bool((options := _with_layout(options)).episode_ends), instruction)
+    found = outline(options, arrangement)
+    stage = _Steps.of(found.schema, image_format)
+    remarks = [f"The episodes have no {name}; {made}." for name, made in stage.made_up()]
+    plans = {split: plan.then(stage) for split, plan in found.plans.items()}
+    return dataclasses.replace(
+        found, plans=plans, remarks=(*found.remarks, *arrangement.remarks, *remarks)
+    )
+
+
+def _with_layout(options: Options) -> Options:
+    """A group for each episode, flat steps with flags at the ends, or a file for each episode."""
+    if options.episode_ends:
+        return options
+    split = options.split_specs()[0]
+    url = patterns.expand(split.files)[0]
+    with scanning(Source.at(url), options.allow_external or ()) as top:
+        if isinstance(group := top.find(split.root), Group):
+            if ends := [name for name in _ENDS if isinstance(group.child(name), Dataset)]:
+                return dataclasses.replace(options, episode_ends=ends, axis=AUTOMATIC)
+            if (pattern := _episode_groups(group, 2)) and split.root == options.root:
+                options = dataclasses.replace(options, root=pattern)
+    return dataclasses.replace(options, axis=None)
+
+
+def _episode_groups(group: Group, depth: int) -> str | None:
+    links = group.links()
+    if any(_RENAMED.get(name, name) in ("action", "observation") for name in links):
+        return None
+    numbered = [name for name in links if re.search(r"\d", name)]
+    if numbered and isinstance(group.child(numbered[0], links[numbered[0]]), Group):
+        return posixpath.join(group.path, hints.glob_for(numbered))
+    children = (group.child(name, link) for name, link in links.items()) if depth else ()
+    found = (_episode_groups(child, depth - 1) for child in children if isinstance(child, Group))
+    return next(filter(None, found), None)
+
+
+class _Arrangement:
+    def __init__(self, flat: bool, instruction: str | None):
+        self.flat, self.instruction = flat, instruction
+        self.remarks: list[str] = []
+        paths = ("@*", "..@problem_info", "$file", "$root")
+        self.extras = tuple(FieldSpec(path=path, default=[]) for path in paths)
+
+    def __call__(self, roots: list[Root]) -> set[Name]:
+        counts = [self._count(root) for root in roots]
+        stepwise = self._stepwise(roots, counts)
+        observed = any(_RENAMED.get(name[0], name[0]) == "observation" for name in stepwise)
+        names = {name: self._rlds_name(name, name in stepwise, observed) for r in roots for name in r.variables}
+        if len(set(names.values())) < len(names):
+            raise Error(f"{roots[0]}: two datasets would get one RLDS name. Name them in `fields`.")
+        pictures = self._pictures(roots, stepwise)
+        shared = _shared_attributes(roots)
+        for root in roots:
+            for name, variable in root.variables.items():
+                variable.constant = name not in stepwise
+                if name in pictures:
+                    variable.spec = dataclasses.replace(variable.spec, feature="image")
+            root.variables = {names[name]: variable for name, variable in root.variables.items()}
+            self._add_extras(root, shared)
+        if not self.flat:
+            self._fill_absent(roots, counts)
+        return {name for name in names.values() if name[0] not in (STEPS, EPISODE)}
+
+    def _count(self, root: Root) -> int:
+        arrays = {n: v for n, v in root.variables.items() if v.values.shape and not v.constant}
+        actions = [v for name, v in arrays.items() if _RENAMED.get(name[0], name[0]) == "action"]
+        if not arrays:
+            raise Error(f"{root} holds no steps. Pass the `root` of the episodes, as 'data/demo_*'.")
+        return max(root.ends or actions or arrays.values(), key=lambda v: v.values.nbytes).values.shape[0]
+
+    def _stepwise(self, roots: list[Root], counts: list[int]) -> set[Name]:
+        """What has a row for each step. One that nearly has, or has only at times, is an error."""
+        stepwise, odd = set(), {}
+        for root, count in zip(roots, counts):
+            for name, variable in root.variables.items():
+                size = None if name[0] == EPISODE else lengths.length(variable, 0)
+                if size == count:
+                    stepwise.add(name)
+                elif size is not None:
+                    odd[name] = root, size, count
+        for name, (root, size, count) in odd.items():
+            core = _RENAMED.get(name[0], name[0]) in ("observation", *_NOT_OBSERVED[:3])
+            fixed = len({r.variables[name].values.shape[0] for r in roots if name in r.variables}) == 1
+            if core or (abs(size - count) == 1 and count > 8) or (name in stepwise and not fixed):
+                raise Error(
+                    f"{root}: {root.variables[name].path} has {size} rows, but the episode has "
+                    f"{count} steps. Leave it out of `fields`, or cut it to size with `select`."
+                )
+        return stepwise - odd.keys()
+
+    def _rlds_name(self, name: Name, stepwise: bool, observed: bool) -> Name:
+        first = _RENAMED.get(name[0], name[0])
+        if first == EPISODE:
+            return name
+        if len(name) == 1 and first in _INSTRUCTIONS:
+            return (STEPS if stepwise else EPISODE, INSTRUCTION)
+        if not stepwise:
+            return name if self.flat else (EPISODE, *name)
+        if observed or first in _NOT_OBSERVED:
+            return (STEPS, first, *name[1:])
+        return (STEPS, "observation", *name)
+
+    def _pictures(self, roots: list[Root], stepwise: set[Name]) -> set[Name]:
+        first = {name: v for root in reversed(roots) for name, v in root.variables.items()}
+        return {name for name in stepwise if not first[name].spec.dtype and _is_camera(first[name])}
+
+    def _add_extras(self, root: Root, shared: set[Name]) -> None:
+        attributes, problem, file, path = (
+            {name: v for name, v in found.items() if isinstance(v, Variable)} for found in root.extras
+        )
+        found = {("file_path",): file[("file",)], ("episode_id",): path[("root",)]}
+        if self.flat:
+            del found[("episode_id",)]
+        for name in sorted(shared):
+            found[(INSTRUCTION,) if name[0] in _INSTRUCTIONS else name] = attributes[name]
+        for variable in problem.values():
+            text = variable.values.load()
+            if text.dtype == BYTES and not text.shape and f'"{INSTRUCTION}"'.encode() in text.item():
+                variable.spec = FieldSpec(path=variable.path, json=INSTRUCTION)
+                found.setdefault((INSTRUCTION,), variable)
+        for name, variable in found.items():
+            root.variables.setdefault((EPISODE, *name), variable)
+        if self.instruction is not None:
+            root.variables.pop((STEPS, INSTRUCTION), None)
+            given = Variable("instruction", Held.text(self.instruction), constant=True)
+            root.variables[EPISODE, INSTRUCTION] = given
+
+    def _fill_absent(self, roots: list[Root], counts: list[int]) -> None:
+        """Files of several episodes may come from robots with different sensors."""
+        known = {name: v for root in roots for name, v in root.variables.items()}
+        recorded = {(root.source, name) for root in roots for name in root.variables}
+        for root, count in zip(roots, counts):
+            for name, other in known.items():
+                vector = name[0] == STEPS and len(other.values.shape) == 2 and not other.spec.feature
+                if vector and root.path != "/" and (root.source, name) not in recorded:
+                    empty = np.empty((count, 0), other.values.element.dtype)
+                    root.variables[name] = Variable(other.path, Held(empty))
+                    remark = f"{root.source.name} has no {'/'.join(name[1:])}; there it is empty."
+                    self.remarks += [remark] * (remark not in self.remarks[-len(known) :])
+
+
+def _shared_attributes(roots: list[Root]) -> set[Name]:
+    """Those that every episode has, alike. The others are in the metadata."""
+    shared = set()
+    for name in roots[0].extras[0]:
+        found = [v.values for root in roots if isinstance(v := root.extras[0].get(name), Variable)]
+        alike = len({(len(values.shape), values.element.cell) for values in found}) == 1
+        if len(found) == len(roots) and alike and common_dtype({v.element.dtype for v in found}):
+            shared.add(name)
+    return shared
+
+
+def _is_camera(variable: Variable) -> bool:
+    values = variable.values
+    if variable.spec.feature or variable.spec.select or not values.nbytes:
+        return False
+    if values.element.held_as == np.uint8 and len(values.shape) == 4:
+        return values.shape[-1] in (1, 3, 4) and min(values.shape[1:3]) >= 8
+    rank = 1 if values.element.held_as == BYTES else 2
+    if values.element.dtype not in (np.uint8, BYTES) or len(values.shape) != rank:
+        return False
+    return bool(images.header(images.as_files(values.element, values.load(0, range(1)))[0]))
+
+
+@dataclasses.dataclass(eq=False)
+class _Steps:
+    """Adds the fields that RLDS defines, and that the files do not hold."""
+
+    schema: Schema
+    read: frozenset[Name]
+    may_drop: bool = False
+
+    @classmethod
+    def of(cls, fields: Schema, image_format: str) -> "_Steps":
+        schema = {}
+        for field in fields:
+            if field.name[0] == STEPS:
+                field = dataclasses.replace(field, steps=True, shape=(None, *field.shape[1:]))
+            if field.kind == "image" and field.pixels[-1] != 4:
+                field = dataclasses.replace(field, format=image_format)
+            schema[field.name] = field.storable()
+        added: dict[str, Any] = {"reward": "f4", "discount": "f4", "action": "f4"}
+        added |= dict.fromkeys(("is_first", "is_last", "is_terminal"), bool)
+        added |= {INSTRUCTION: BYTES} if (EPISODE, INSTRUCTION) in schema else {}
+        for key, dtype in added.items():
+            if key.startswith("is_") or not any(name[:2] == (STEPS, key) for name in schema):
+                shape = (None, 0) if key == "action" else (None,)
+                schema[STEPS, key] = Field((STEPS, key), np.dtype(dtype), shape, steps=True)
+        return cls(tuple(schema.values()), frozenset(field.name for field in fields))
+
+    def made_up(self) -> list[tuple[str, str]]:
+        stand_ins = {"reward": "it is 0 in every step", "action": "it is an empty vector"}
+        return [(k, v) for k, v in stand_ins.items() if all(n[:2] != (STEPS, k) for n in self.read)]
+
+    def __call__(self, block: Block) -> Block:
+        columns = block.columns
+        counts = list(map(len, next(c for name, c in columns.items() if name[0] == STEPS)))
+        flags = next((columns[STEPS, n] for n in _TERMINALS if (STEPS, n) in columns), None)
+        last = [np.arange(count) == count - 1 for count in counts]
+        terminal = [
+            is_last & bool(flags is not None and flags[i][-1:].any()) for i, is_last in enumerate(last)
+        ]
+        made: dict[str, Any] = {
+            "is_first": (np.arange(count) == 0 for count in counts),
+            "is_last": last,
+            "is_terminal": terminal,
+            "discount": ((~ends).astype(np.float32) for ends in terminal),
+            "reward": (np.zeros(count, np.float32) for count in counts),
+            "action": (np.zeros((count, 0), np.float32) for count in counts),
+            INSTRUCTION: (
+                np.repeat(columns[EPISODE, INSTRUCTION][i : i + 1], count) for i, count in enumerate(counts)
+            ),
+        }
+        result = {}
+        for field in self.schema:
+            derived = field.steps and (field.name not in self.read or field.name[1:] in _FLAGS)
+            column = made[field.name[1]] if derived else columns[field.name]
+            result[field.name] = column if field.dense else objects(column)
+        return Block(block.rows, result)
+
+
+_FLAGS = (("is_first",), ("is_last",), ("is_terminal",))

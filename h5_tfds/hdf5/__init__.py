@@ -1,0 +1,1 @@
+"""A file and a selection in, a NumPy array out."""

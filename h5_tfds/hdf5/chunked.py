@@ -1,0 +1,259 @@
+"""Chunked data, read by byte offset and decoded on threads."""
+
+import array as packed
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from h5_tfds.errors import Error
+from h5_tfds.hdf5 import filters
+from h5_tfds.hdf5.array import Array, Box, Spans, as_bytes, cut, within
+from h5_tfds.hdf5.opening import LIBRARY_ERRORS
+from h5_tfds.hdf5.reading import Reading
+
+_NARROW = 64  # Bytes. NumPy copies runs shorter than this slowly, so they get special care.
+_indexing = threading.Lock()
+os.register_at_fork(after_in_child=lambda: globals().update(_indexing=threading.Lock()))
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Chunked(Array):
+    # Four rows: each stored chunk's number (in C order, ascending), offset, size and filter mask.
+    # Taken on first need, since it is the one part of the metadata that grows with the data.
+    index: np.ndarray | None = None
+    edges_doubtful: bool = False
+
+    @property
+    def chunk(self) -> tuple[int, ...]:
+        assert self.chunks is not None
+        return self.chunks
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(-(-size // step) for size, step in zip(self.shape, self.chunk))
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk) * self.dtype.itemsize
+
+    def take_index(self, dataset: h5py.h5d.DatasetID) -> None:
+        found = packed.array("q")
+        dataset.chunk_iter(lambda c: found.extend((c[2], c[3], c[1], *c[0])))
+        table = np.frombuffer(found, np.int64).reshape(-1, 3 + len(self.shape))
+        table = table[(table[:, 3:] < self.shape).all(axis=1)]  # A shrunk dataset keeps chunks.
+        index = np.empty((4, len(table)), np.int64)
+        index[0] = table[:, 3:] // self.chunk @ _strides(self.grid)
+        index[1:] = table[:, :3].T
+        if (index[1] + index[2] > self.source.size).any():
+            raise Error(f"{self} has chunks past the end of the file; it is truncated or corrupt.")
+        if self.pipeline:
+            # One creation option, which h5py cannot report, stores edge chunks unfiltered while
+            # their mask says otherwise. Only the library can tell what those chunks are.
+            raw = table[(table[:, 1] == self.chunk_bytes) & (table[:, 2] == 0)]
+            self.edges_doubtful = bool((raw[:, 3:] + self.chunk > self.shape).any())
+        self.index = index[:, np.argsort(index[0])] if len(table) > 1 else index
+
+    def part(self, axis: int, start: int, stop: int) -> Array:
+        assert self.index is not None
+        stride, step = _strides(self.grid)[axis], self.chunk[axis]
+        first, last = start // step, -(-stop // step)
+        if axis:
+            position = self.index[0] // stride % self.grid[axis]
+            kept: Any = (first <= position) & (position < last)
+        else:
+            kept = slice(*self.index[0].searchsorted((first * stride, last * stride)))
+        return dataclasses.replace(self, index=self.index[:, kept])
+
+    def indexed(self, reading: Reading) -> np.ndarray:
+        if self.index is None:
+            with _indexing:
+                try:
+                    if self.index is None:
+                        self.take_index(h5py.h5d.open(reading.file(self.source), self.path))
+                except Error:
+                    raise
+                except LIBRARY_ERRORS as error:
+                    raise self.corrupt(error) from None
+        assert self.index is not None
+        return self.index
+
+    def fill(self, reading: Reading, box: Box, out: np.ndarray) -> None:
+        if self._in_slabs(out):
+            return self.fill_spans(reading, box, 0, [(box[0].start, box[0].stop)], out)
+        cuts = [cut(rows, step) for rows, step in zip(box, self.chunk)]
+        # Chunks that split a short last axis (colour channels) are interleaved before placing.
+        together = len(cuts[-1]) if len(box[-1]) * out.itemsize < _NARROW else 1
+        pieces = list(itertools.product(*cuts))
+        strides = _strides(self.grid)
+        numbers = [
+            sum(rows.start // step * stride for rows, step, stride in zip(p, self.chunk, strides))
+            for p in pieces
+        ]
+
+        def job(span: range) -> None:
+            batch = pieces[span.start : span.stop]
+            wanted = [(self._is_whole(p), None) for p in batch]
+            chunks = self._decoded(reading, numbers[span.start : span.stop], wanted)
+            parts = (self._cropped(chunk, piece) for chunk, piece in zip(chunks, batch))
+            for piece in batch[::together]:
+                if together > 1:
+                    piece = (*piece[:-1], box[-1])
+                    block = np.empty(tuple(map(len, piece)), out.dtype)
+                    for columns in cuts[-1]:
+                        _place(block[..., within((columns,), box[-1:])[0]], next(parts))
+                else:
+                    block = next(parts)
+                _place(out[within(piece, box)], block)
+
+        step = max(1, reading.bytes(self.source).piece // self.chunk_bytes // together) * together
+        self._run(reading, job, cut(range(len(pieces)), step))
+
+    def fill_spans(self, reading: Reading, box: Box, axis: int, spans: Spans, out: Any) -> None:
+        if axis or not self._in_slabs(out):
+            return Array.fill_spans(self, reading, box, axis, spans, out)
+        height, size, flat, at = self.chunk[0], self.chunk_bytes, as_bytes(out), 0
+        row = size // height
+        numbers, skips, targets = [], [], []
+        for start, stop in spans:
+            while start < stop:
+                number, skip = divmod(start, height)
+                count = min(height - skip, stop - start)
+                numbers.append(number)
+                skips.append(skip * row)
+                targets.append(flat[at : (at := at + count * row)])
+                start += count
+        file = reading.bytes(self.source)
+
+        def job(span: range) -> None:
+            part = slice(span.start, span.stop)
+            if not self.pipeline and size > file.gap:
+                found = zip(*self._lookup(reading, numbers[part]))
+                for i, (offset, stored, _) in zip(span, found):
+                    if stored == size:
+                        file.read_into(targets[i], offset + skips[i])
+                    else:
+                        targets[i][:] = self._from_library(reading, numbers[i])[skips[i] :][
+                            : len(targets[i])
+                        ]
+                return
+            wanted = [(True, t) if len(t) == size else (False, None) for t in targets[part]]
+            chunks = self._decoded(reading, numbers[part], wanted)
+            for chunk, skip, target in zip(chunks, skips[part], targets[part]):
+                if chunk is not target:
+                    target[:] = chunk[skip : skip + len(target)]
+
+        self._run(reading, job, cut(range(len(numbers)), max(1, file.piece // size)))
+
+    def _run(self, reading: Reading, job: Any, spans: list[range]) -> None:
+        self.indexed(reading)
+        if len(spans) == 1:
+            return job(spans[0])
+        reading.session.each(job, spans, most=max(1, (256 << 20) // self.chunk_bytes))
+
+    def _in_slabs(self, out: np.ndarray) -> bool:
+        """Whether each chunk is a run of whole rows, and so a run of bytes of `out`."""
+        return self.chunk[1:] == self.shape[1:] == out.shape[1:] and out.flags.c_contiguous
+
+    def _is_whole(self, piece: Box) -> bool:
+        return all(
+            len(rows) == step or (rows.stop == size and not rows.start % step)
+            for rows, step, size in zip(piece, self.chunk, self.shape)
+        )
+
+    def _cropped(self, chunk: np.ndarray, piece: Box) -> np.ndarray:
+        starts = (rows.start % step for rows, step in zip(piece, self.chunk))
+        crop = tuple(slice(start, start + len(rows)) for start, rows in zip(starts, piece))
+        return chunk.view(self.dtype).reshape(self.chunk)[crop]
+
+    def _lookup(self, reading: Reading, numbers: list[int]) -> list[list[int]]:
+        """Offsets, sizes and masks. A chunk that was never written has size 0."""
+        index = self.indexed(reading)
+        if not index.shape[1]:
+            return [[0] * len(numbers)] * 3
+        found = index.take(index[0].searchsorted(numbers), axis=1, mode="clip")
+        found[2] *= found[0] == numbers
+        return found[1:].tolist()
+
+    def _decoded(
+        self, reading: Reading, numbers: list[int], wanted: list[Any]
+    ) -> Iterator[np.ndarray]:
+        """The bytes of each chunk. `wanted` holds (is all of it used?, where to put it or None)."""
+        cache = reading.session.cache
+        offsets, sizes, masks = self._lookup(reading, numbers)
+        ready = {}
+        for i, (whole, _) in enumerate(wanted):
+            if cache and not whole:
+                if (hit := cache.get((self.source, self.path, numbers[i]))) is not None:
+                    ready[i], sizes[i] = hit, 0
+        stored = _fetch(reading.bytes(self.source), offsets, sizes)
+        size, decoders = self.chunk_bytes, {m: filters.decoder(self.pipeline, m) for m in {*masks}}
+        for i, (whole, target) in enumerate(wanted):
+            if not sizes[i] or (self.edges_doubtful and sizes[i] == size):
+                yield ready[i] if i in ready else self._from_library(reading, numbers[i], sizes[i])
+                continue
+            if target is None:
+                target = np.empty(size, np.uint8)
+            try:
+                decoders[masks[i]](stored[i], target)
+            except filters.Corrupt as error:
+                raise self.corrupt(f"chunk {numbers[i]}: {error}") from None
+            if cache and not whole:
+                cache.put((self.source, self.path, numbers[i]), target)
+            yield target
+
+    def _from_library(self, reading: Reading, number: int, stored: int = 0) -> np.ndarray:
+        """A doubtful chunk, or the fill value for one that was never written."""
+        key = (self.source, self.path, "fill")
+        if not stored and key in reading.shared:
+            return reading.shared[key]
+        corner = [int(i) * step for i, step in zip(np.unravel_index(number, self.grid), self.chunk)]
+        extent = self.chunk if stored else (1,) * len(corner)
+        box = tuple(range(a, min(a + n, end)) for a, n, end in zip(corner, extent, self.shape))
+        part, chunk = np.empty(tuple(map(len, box)), self.dtype), np.empty(self.chunk, self.dtype)
+        Array.fill(self, reading, box, part)
+        chunk[within(box, box) if stored else ...] = part
+        return as_bytes(chunk) if stored else reading.shared.setdefault(key, as_bytes(chunk))
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(grid: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(grid[axis + 1 :]) for axis in range(len(grid)))
+
+
+def _fetch(file: Any, offsets: list[int], sizes: list[int]) -> dict[int, np.ndarray]:
+    """The stored bytes of each chunk that has any, with neighbours read in one call."""
+    order = sorted((i for i, size in enumerate(sizes) if size), key=offsets.__getitem__)
+    found, first, gap = {}, 0, file.gap
+    for last, i in enumerate(order, 1):
+        end = offsets[i] + sizes[i]
+        if last < len(order) and 0 <= offsets[order[last]] - end <= min(gap, sizes[i] + 4096):
+            continue
+        start = offsets[order[first]]
+        data = np.empty(end - start, np.uint8)
+        file.read_into(data, start)
+        for j in order[first:last]:
+            found[j] = data[offsets[j] - start : offsets[j] - start + sizes[j]]
+        first = last
+    return found
+
+
+def _place(target: np.ndarray, block: np.ndarray) -> None:
+    """`target[...] = block`, moving each short contiguous run as one item."""
+    axis, run = target.ndim, target.itemsize
+    while axis > 1 and run <= 4 * _NARROW:
+        size = target.shape[axis - 1]
+        if size > 1 and not target.strides[axis - 1] == block.strides[axis - 1] == run:
+            break
+        axis, run = axis - 1, run * size
+    if target.itemsize < run <= 4 * _NARROW:
+        shape = (*target.shape[:axis], -1)
+        target, block = (a.reshape(shape, copy=False).view(f"V{run}") for a in (target, block))
+    target[...] = block

@@ -1,0 +1,141 @@
+"""The filters that are undone here, off h5py's lock. Any other is left to the library."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+SHUFFLE, FLETCHER32, BLOSC = 2, 3, 32001
+_BLOSC_SNAPPY = 3
+_MISSING = {305: "LZO", 32020: "VBZ", 32003: "LPC-Rice", 32022: "BitGroom"}
+
+Decoder = Callable[[Any, np.ndarray], None]
+
+
+class Filter(NamedTuple):
+    id: int
+    values: tuple[int, ...]
+    name: str
+
+    def __str__(self) -> str:
+        return "gzip" if self.id == 1 else (self.name.split(";")[0] or _MISSING.get(self.id, "?"))
+
+
+class Corrupt(Exception):
+    pass
+
+
+def available(stage: Filter) -> bool:
+    if not h5py.h5z.filter_avail(stage.id):
+        import hdf5plugin  # noqa: F401  (Importing registers its filters.)
+    return h5py.h5z.filter_avail(stage.id)
+
+
+def decodable(pipeline: tuple[Filter, ...]) -> bool:
+    """Whether every stage is known, and the size of what it gives is known in advance."""
+    compressed = False
+    for stage in pipeline:
+        if stage.id == FLETCHER32:
+            continue
+        if compressed or stage.id not in _STAGES:
+            return False
+        if stage.id == BLOSC and stage.values[6:7] == (_BLOSC_SNAPPY,):
+            return False
+        compressed = stage.id != SHUFFLE
+    return True
+
+
+@functools.lru_cache(maxsize=256)
+def decoder(pipeline: tuple[Filter, ...], mask: int) -> Decoder:
+    """Undoes the stages that a chunk's mask does not skip, from stored bytes into `out`."""
+    import imagecodecs
+
+    stages = [stage for i, stage in enumerate(pipeline) if not mask >> i & 1]
+    steps = []
+    for i, stage in reversed(list(enumerate(stages))):
+        checksums = 4 * sum(earlier.id == FLETCHER32 for earlier in stages[:i])
+        steps.append((_STAGES[stage.id], stage.values, checksums, i == 0))
+
+    def decode(data: Any, out: np.ndarray) -> None:
+        try:
+            for undo, values, checksums, last in steps:
+                target = out if last else np.empty(len(out) + checksums, np.uint8)
+                data = undo(imagecodecs, data, target, values)
+        except (RuntimeError, ValueError, IndexError, struct.error) as error:
+            raise Corrupt(str(error)) from None
+        if len(data) != len(out):
+            raise Corrupt(f"it holds {len(data):,} bytes, not {len(out):,}")
+        if not stages or stages[0].id == FLETCHER32:
+            out[:] = data
+
+    return decode
+
+
+def _fletcher32(codecs: Any, data: Any, out: np.ndarray, values: tuple[int, ...]) -> Any:
+    body, stored = data[:-4], bytes(data[-4:])
+    right = struct.pack("<I", codecs.h5checksum_fletcher32(body))
+    # HDF5 1.6 swapped the bytes of each half, and the library still accepts that.
+    if stored not in (right, right[1::-1] + right[:1:-1]):
+        raise Corrupt("its Fletcher-32 checksum does not match")
+    return body
+
+
+def _unshuffle(codecs: Any, data: Any, out: np.ndarray, values: tuple[int, ...]) -> Any:
+    width, size = values[0], len(data)
+    if size != len(out):
+        return data
+    if 1 < width < 256 and 4096 <= size < 1 << 29:
+        # Blosc's SIMD unshuffle is three times NumPy's, and is reached by framing the bytes as
+        # one shuffled, unsplit, uncompressed Blosc block.
+        frame = np.empty(24 + size, np.uint8)
+        struct.pack_into("<4B5i", frame.data, 0, 2, 1, 0x11, width, size, size, size + 24, 20, size)
+        frame[24:] = data
+        return codecs.blosc_decode(frame, out=out, numthreads=1)
+    whole = size - size % width
+    out[:whole].reshape(-1, width)[:] = data[:whole].reshape(width, -1).T
+    out[whole:] = data[whole:]
+    return out
+
+
+def _blosc(codecs: Any, data: Any, out: np.ndarray, values: tuple[int, ...]) -> Any:
+    decoded, _, stored = struct.unpack_from("<3I", data, 4)
+    if decoded != len(out) or stored > len(data):  # Blosc trusts its header.
+        raise Corrupt("its Blosc header does not fit it")
+    return codecs.blosc_decode(data, out=out, numthreads=1)
+
+
+def _bitshuffle(codecs: Any, data: Any, out: np.ndarray, values: tuple[int, ...]) -> Any:
+    width, block, compression = (*values, 0, 0)[2:5]
+    if compression:
+        size, block_bytes = struct.unpack_from(">QI", data)
+        if size != len(out) or not block_bytes or block_bytes % (8 * width):
+            raise Corrupt("its bitshuffle header does not fit it")
+        expand = codecs.lz4_decode if compression == 2 else codecs.zstd_decode
+        planes, at, block = np.empty(size, np.uint8), 12, block_bytes // width
+        whole = size - size % (8 * width)
+        for start in range(0, whole, block_bytes):
+            (count,) = struct.unpack_from(">I", data, at)
+            target = planes[start : min(start + block_bytes, whole)]
+            if len(expand(data[at + 4 : at + 4 + count], out=target)) != len(target):
+                raise Corrupt("one of its bitshuffle blocks is short")
+            at += 4 + count
+        planes[whole:] = data[at : at + size - whole]
+        data = planes
+    if len(data) != len(out):
+        return data
+    return codecs.bitshuffle_decode(data.data, itemsize=width, blocksize=block, out=out.data)
+
+
+_STAGES: dict[int, Callable[[Any, Any, np.ndarray, tuple[int, ...]], Any]] = {
+    1: lambda codecs, data, out, _: codecs.deflate_decode(data, out=out),
+    SHUFFLE: _unshuffle,
+    FLETCHER32: _fletcher32,
+    32000: lambda codecs, data, out, _: codecs.lzf_decode(data, out=out),
+    BLOSC: _blosc,
+    32004: lambda codecs, data, out, _: codecs.lz4h5_decode(data, out=out),
+    32008: _bitshuffle,
+    32015: lambda codecs, data, out, _: codecs.zstd_decode(data, out=out),
+}

@@ -1,0 +1,132 @@
+"""Opening a source with the HDF5 library, and saying what it is when that fails."""
+
+import errno
+import functools
+import gc
+import io
+import os
+from typing import Any
+
+import h5py
+
+from h5_tfds.errors import Error
+from h5_tfds.hdf5.source import RemoteBytes, Source, open_bytes
+
+# What h5py raises for a damaged file depends on where the damage lies.
+LIBRARY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError)
+
+_PAGE = 32 << 10
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
+    b"\x1f\x8b": "a gzip archive. Unpack it first, with `gunzip`",
+    b"PK\x03\x04": "a zip archive. Unpack it first",
+    b"MATLAB 5.0": "a MATLAB v5 file. Save it again with `save -v7.3`",
+    b"CDF": "a NetCDF-3 (classic) file. Convert it with `nccopy -k nc4`",
+    b"\x0e\x03\x13\x01": "an HDF4 file. Convert it with `h4toh5`",
+    b"\x93NUMPY": "a NumPy .npy file",
+    b"<": "an HTML or XML page, perhaps from a failed download",
+}
+
+
+def open_file(source: Source) -> h5py.h5f.FileID:
+    """The file stays open for as long as anything refers to it or to an object in it."""
+    try:
+        return _open_remote(source) if source.remote else _open_local(source)
+    except Error:
+        raise
+    except LIBRARY_ERRORS as error:
+        raise Error(f"{source.name}: {_diagnosis(source, error)}.") from None
+
+
+@functools.cache
+def _access(locking: bool) -> h5py.h5p.PropFAID:
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    if not locking:
+        access.set_file_locking(False, True)
+    return access
+
+
+def _open_local(source: Source) -> h5py.h5f.FileID:
+    path = os.fsencode(source.url)
+    try:
+        return h5py.h5f.open(path, h5py.h5f.ACC_RDONLY, _access(locking=True))
+    except OSError as error:
+        if "lock" not in str(error) or error.errno == errno.EAGAIN:
+            raise
+    # The mount has no locks, or this process already holds the file without one.
+    return h5py.h5f.open(path, h5py.h5f.ACC_RDONLY, _access(locking=False))
+
+
+def _open_remote(source: Source) -> h5py.h5f.FileID:
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, _RemoteFile(source))
+    return h5py.h5f.open(source.name.encode(), h5py.h5f.ACC_RDONLY, access)
+
+
+def _diagnosis(source: Source, error: Exception) -> str:
+    if not source.size:
+        return "the file is empty"
+    head = first_bytes(source)
+    for magic, what in _LOOKALIKES.items():
+        if head.startswith(magic):
+            return f"this is not an HDF5 file, but {what}"
+    text = str(error)
+    if "signature not found" in text:
+        return "this is not an HDF5 file"
+    if "truncated" in text:
+        return f"the file is truncated, at {source.size:,} bytes ({text})"
+    if "lock" in text or "already open for write" in text:
+        return f"another program has the file open for writing, or died while it had ({text})"
+    return f"the file is corrupt ({text})"
+
+
+def first_bytes(source: Source) -> bytes:
+    head = bytearray(min(source.size, 64))
+    file = open_bytes(source)
+    try:
+        file.read_into(memoryview(head), 0)
+    finally:
+        file.close()
+    return bytes(head)
+
+
+@functools.lru_cache(maxsize=1024)
+def _page(source: Source, number: int) -> bytearray:
+    page = bytearray(min(_PAGE, source.size - number * _PAGE))
+    RemoteBytes(source).read_into(page, number * _PAGE)
+    return page
+
+
+class _RemoteFile(io.RawIOBase):
+    """Serves the library's many small reads of metadata from pages that outlive it."""
+
+    def __init__(self, source: Source):
+        self._source = source
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._source.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._position
+        view = memoryview(buffer)[: max(0, self._source.size - start)]
+        # This thread holds h5py's lock while it waits for the network thread, which would need
+        # that lock if it collected an h5py object.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            if len(view) > _PAGE:
+                RemoteBytes(self._source).read_into(view, start)
+            elif len(view):
+                pages = range(start // _PAGE, (start + len(view) - 1) // _PAGE + 1)
+                data = b"".join(_page(self._source, number) for number in pages)
+                view[:] = data[start % _PAGE : start % _PAGE + len(view)]
+        finally:
+            if collecting:
+                gc.enable()
+        self._position += len(view)
+        return len(view)

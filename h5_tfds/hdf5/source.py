@@ -1,0 +1,147 @@
+"""One file as it was when it was scanned, and its bytes."""
+
+import os
+import stat
+from typing import Any, NamedTuple
+
+from h5_tfds import locations
+from h5_tfds.errors import Error, MissingFile, StorageError
+
+_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "updated")
+
+
+class Source(NamedTuple):
+    url: str
+    size: int
+    stamp: str  # Changes whenever the content may have.
+
+    @classmethod
+    def at(cls, url: str) -> "Source":
+        with locations.reaching(url):
+            if locations.is_remote(url):
+                info = _remote_info(url)
+                if info.get("size") is None:
+                    raise Error(f"{locations.public(url)}: the server does not give its size.")
+                version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
+                return cls(url, info["size"], version)
+            status = os.stat(url)
+        if not stat.S_ISREG(status.st_mode):
+            raise Error(f"{url}: this is not a regular file.")
+        return cls(url, status.st_size, _stamp(status))
+
+    @property
+    def name(self) -> str:
+        return locations.public(self.url)
+
+    @property
+    def remote(self) -> bool:
+        return locations.is_remote(self.url)
+
+    def check_unchanged(self) -> None:
+        try:
+            same = Source.at(self.url) == self
+        except MissingFile:
+            same = False
+        if not same:
+            raise self.changed()
+
+    def changed(self) -> Error:
+        return Error(
+            f"{self.name}: the file changed, or was removed, after it was scanned. "
+            "Load the dataset again once nothing writes to it."
+        )
+
+    def __repr__(self) -> str:
+        return f"Source({self.name!r})"
+
+
+def _stamp(status: os.stat_result) -> str:
+    # Tools can put the modification time back, but not the time of the last change.
+    return f"{status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _remote_info(url: str) -> dict[str, Any]:
+    store = locations.filesystem(url)
+    if not locations.is_web(url):
+        return store.info(url)
+
+    async def probe() -> dict[str, Any]:
+        # A one-byte GET: signed URLs refuse HEAD, and this shows whether ranges work.
+        session = await store.set_session()
+        async with session.get(store.encode_url(url), headers={"Range": "bytes=0-0"}) as reply:
+            if reply.status == 404:
+                raise FileNotFoundError
+            reply.raise_for_status()
+            if reply.status != 206:
+                raise Error(f"{locations.public(url)}: the server does not serve byte ranges.")
+            total = reply.headers["Content-Range"].rpartition("/")[2]
+            versions = {key: reply.headers[key] for key in _VERSION_KEYS if key in reply.headers}
+            return {"size": int(total) if total.isdigit() else None, **versions}
+
+    from fsspec.asyn import sync
+
+    return sync(store.loop, probe)
+
+
+class LocalBytes:
+    """An open file that any number of threads read by offset."""
+
+    gap = 16 << 10  # Reading this much too much costs less than another call.
+    piece = 1 << 20  # What one job should read.
+
+    def __init__(self, source: Source):
+        self.source = source
+        try:
+            self._descriptor = os.open(source.url, os.O_RDONLY)
+        except FileNotFoundError:
+            raise source.changed() from None
+        except OSError as error:
+            raise StorageError(f"{source.name}: {error.strerror}.") from None
+
+    def read_into(self, buffer: Any, offset: int) -> None:
+        """Fills a flat buffer of bytes."""
+        while (count := os.preadv(self._descriptor, (buffer,), offset)) < len(buffer):
+            if not count:
+                raise _truncated(self.source)
+            buffer, offset = buffer[count:], offset + count
+
+    def close(self) -> None:
+        """Raises if what was read may not be what was scanned."""
+        status = os.fstat(self._descriptor)
+        os.close(self._descriptor)
+        self._descriptor = -1
+        if (status.st_size, _stamp(status)) != self.source[1:]:
+            raise self.source.changed()
+
+
+class RemoteBytes:
+    """The same over ranged requests."""
+
+    gap = 256 << 10
+    piece = 8 << 20
+
+    def __init__(self, source: Source):
+        self.source = source
+        self._store = locations.filesystem(source.url)
+
+    def read_into(self, buffer: Any, offset: int) -> None:
+        if not len(buffer):
+            return
+        if offset + len(buffer) > self.source.size:
+            raise _truncated(self.source)
+        with locations.reaching(self.source.url):
+            data = self._store.cat_file(self.source.url, start=offset, end=offset + len(buffer))
+        if len(data) != len(buffer):
+            raise self.source.changed()
+        memoryview(buffer)[:] = data
+
+    def close(self) -> None:
+        self.source.check_unchanged()
+
+
+def open_bytes(source: Source) -> LocalBytes | RemoteBytes:
+    return RemoteBytes(source) if source.remote else LocalBytes(source)
+
+
+def _truncated(source: Source) -> Error:
+    return Error(f"{source.name}: data lies past the end of the file; it is truncated or corrupt.")

@@ -1,0 +1,76 @@
+"""Local paths and store URLs: telling them apart, reaching them, and naming them safely."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from h5_tfds.errors import Error, MissingFile, StorageError
+
+_EXTRAS = {"s3": "s3", "gs": "gcs", "http": "https", "https": "https"}
+
+
+def is_remote(url: str) -> bool:
+    return "://" in url
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    path = os.fspath(path).removeprefix("file://")
+    if is_remote(path):
+        return path if is_web(path) else path.rstrip("/")
+    # Not `abspath`: it would fold `link/..` without following the link.
+    return str(Path(os.path.expanduser(path)).absolute())
+
+
+def public(url: str) -> str:
+    """The URL without its password or signature. Only this form is logged or stored."""
+    if not is_remote(url):
+        return url
+    url = re.sub(r"(?<=://)[^/]*@", "", url)
+    return url.partition("?")[0] if is_web(url) else url
+
+
+def filesystem(url: str) -> Any:
+    import fsspec
+
+    if not is_remote(url):
+        return fsspec.filesystem("file")
+    scheme = url.partition("://")[0]
+    if scheme not in _EXTRAS:
+        raise Error(f"{public(url)}: only paths and s3://, gs:// and https:// URLs can be read.")
+    # A listing that is kept would hide a changed source; an encoded URL keeps its signature.
+    options = {"encoded": "%" in url} if is_web(url) else {"use_listings_cache": False}
+    try:
+        return fsspec.filesystem(scheme, **options)
+    except ImportError:
+        raise Error(
+            f"{public(url)}: {scheme}:// needs h5_tfds installed with its "
+            f"[{_EXTRAS[scheme]}] extra."
+        ) from None
+
+
+def with_scheme(path: str, like: str) -> str:
+    """Restores the scheme that fsspec leaves off the paths that it lists."""
+    return f"{like.partition('://')[0]}://{path}" if is_remote(like) else path
+
+
+@contextlib.contextmanager
+def reaching(url: str) -> Iterator[None]:
+    """Turns whatever a disk or a store's client raises into an error free of credentials."""
+    try:
+        yield
+    except Error:
+        raise
+    except FileNotFoundError:
+        raise MissingFile(f"{public(url)}: there is no such file.") from None
+    except Exception as error:
+        if not (isinstance(error, OSError) or is_remote(url)):
+            raise
+        cause = re.sub(r"\w+://[^\s'\"]+", lambda found: public(found[0]), str(error))
+        raise StorageError(f"{public(url)}: {cause or type(error).__name__}") from None

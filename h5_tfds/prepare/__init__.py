@@ -1,0 +1,1 @@
+"""Blocks into shard files, on local threads or on Beam."""

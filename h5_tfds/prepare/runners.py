@@ -1,0 +1,96 @@
+"""Running tasks: on local threads, or as a Beam pipeline."""
+
+import dataclasses
+import json
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from h5_tfds import limits
+from h5_tfds.errors import Error, StorageError
+from h5_tfds.hdf5.reading import Session, default_cache
+from h5_tfds.prepare.staging import Staging
+from h5_tfds.prepare.tasks import Run, Task
+from h5_tfds.records import manifest
+
+Progress = Callable[[int], Any]
+Runner = Callable[[Sequence[Task], Staging, Progress], None]
+FAILURE = "failure.json"
+
+
+def on_threads(tasks: Sequence[Task], staging: Staging, progress: Progress) -> None:
+    with Session(any(task.remote for task in tasks), default_cache()) as session:
+        # Many threads help one task more than they help many: memory then stays bounded.
+        most = max(1, min(limits.threads(), limits.memory() // max(t.footprint for t in tasks)))
+        alone = min(len(tasks), most) < session.threads
+        session.each(lambda task: task(Run(staging, session, alone, progress)), tasks, 1 if alone else most)
+
+
+@dataclasses.dataclass(frozen=True)
+class OnBeam:
+    """One linear pipeline for all tasks: some runners silently skip all but one branch."""
+
+    runner: Any
+    options: Any
+
+    def __call__(self, tasks: Sequence[Task], staging: Staging, progress: Progress) -> None:
+        import apache_beam as beam
+
+        finished, counts = threading.Event(), {task.name: task.count for task in tasks}
+
+        def watch() -> None:
+            while not finished.wait(2):
+                progress(sum(counts.pop(name, 0) for name in staging.sizes("receipts")))
+
+        watcher = threading.Thread(target=watch, name="h5_tfds progress", daemon=True)
+        watcher.start()
+        try:
+            with self._pipeline(len(tasks)) as pipeline:
+                packed = pipeline | "Tasks" >> beam.Create([pickle.dumps(t) for t in tasks])
+                packed | "Write shards" >> beam.Map(run_packed, staging)
+        except Exception as error:
+            # Each runner wraps a worker's exception in its own way, so ours travel by file.
+            if failure := manifest.read_json(staging.url(FAILURE)):
+                raise (StorageError if failure["storage"] else Error)(failure["message"]) from None
+            raise StorageError(f"The Beam pipeline failed: {error}") from error
+        finally:
+            finished.set()
+            watcher.join()
+        progress(sum(counts.values()))
+
+    def _pipeline(self, count: int) -> Any:
+        import apache_beam as beam
+        from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
+
+        options = self.options or PipelineOptions([])
+        # Beam's own default would download a binary and open ports.
+        runner = self.runner or options.view_as(StandardOptions).runner or "FnApiRunner"
+        if isinstance(runner, str):
+            runner = beam.runners.create_runner(_RUNNERS.get(runner.lower(), runner))
+        dask = sys.modules.get("apache_beam.runners.dask.dask_runner")
+        if dask and isinstance(runner, dask.DaskRunner):
+            own = options.view_as(dask.DaskOptions)
+            if not (own.partition_size or own.npartitions):  # Else one worker gets everything.
+                own.partition_size = max(1, count // 10_000)
+        return beam.Pipeline(runner=runner, options=options)
+
+
+_RUNNERS = {
+    "fnapirunner": "apache_beam.runners.portability.fn_api_runner.FnApiRunner",
+    "daskrunner": "apache_beam.runners.dask.dask_runner.DaskRunner",
+}
+
+
+def run_packed(packed: bytes, staging: Staging) -> None:
+    task = pickle.loads(packed)
+    try:
+        # A runner may lose a result, and run again what has been done.
+        if manifest.read_json(staging.url(f"receipts/{task.name}")) is None:
+            with Session(task.remote, default_cache()) as session:
+                task(Run(staging, session, alone=True))
+    except Error as error:
+        failure = {"message": str(error), "storage": isinstance(error, StorageError)}
+        staging.put(FAILURE, json.dumps(failure).encode())
+        raise

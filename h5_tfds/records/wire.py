@@ -1,0 +1,146 @@
+"""Varints and TFRecord framing, for whole columns at once."""
+
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import fastcrc
+import numpy as np
+
+HEAD, TAIL = 12, 4  # A length and its checksum; the checksum of the data.
+_crc = fastcrc.crc32.iscsi
+_U = np.uint64
+# Three steps spread 56 bits into eight groups of seven: (shift, the bits that move).
+_SPREAD = [
+    (_U(4), _U(0x00FFFFFFF0000000)),
+    (_U(2), _U(0x0FFFC0000FFFC000)),
+    (_U(1), _U(0x3F803F803F803F80)),
+]
+
+
+def varint(number: int) -> bytes:
+    groups = [number >> shift & 0x7F for shift in range(0, max(1, number.bit_length()), 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+
+
+def varint_width(dtype: np.dtype) -> int:
+    return {"bool": 1, "uint8": 2, "uint16": 3, "uint32": 5}.get(dtype.name, 10)
+
+
+def padded_varints(values: np.ndarray, width: int) -> np.ndarray:
+    """Varints that all take `width` bytes, on a new last axis. Both protobuf parsers accept them."""
+    numbers = values.astype(np.int64).view(_U)
+    words = np.empty((*values.shape, 2 if width > 8 else 1), _U)
+    low = numbers & _U((1 << 56) - 1)
+    for shift, moving in _SPREAD:
+        low = low & ~moving | (low & moving) << shift
+    words[..., 0] = low | _U(int.from_bytes(b"\x80" * min(8, width - 1), "little"))
+    if width > 8:
+        words[..., 1] = numbers >> _U(56) | _U(0x80) | numbers >> _U(63) << _U(8)
+    return words.view(np.uint8)[..., :width]
+
+
+def from_padded_varints(data: np.ndarray) -> np.ndarray:
+    words = np.zeros((*data.shape[:-1], 2), _U)
+    copy_runs(words.view(np.uint8)[..., : data.shape[-1]], data)
+    low, high = words[..., 0] & _U(0x7F7F7F7F7F7F7F7F), words[..., 1]
+    for shift, moving in reversed(_SPREAD):
+        low = low & ~(moving << shift) | low >> shift & moving
+    return (low | (high & _U(0x7F)) << _U(56) | high >> _U(8) << _U(63)).view(np.int64)
+
+
+def copy_runs(target: np.ndarray, data: np.ndarray) -> None:
+    """Copies bytes, moving each run along the last axis as one item, which is far faster."""
+    if width := data.shape[-1]:
+        target.view(f"V{width}")[...] = data.view(f"V{width}")
+
+
+def gather(data: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
+    """The `width` bytes at each start, as rows."""
+    if not len(starts):
+        return np.empty((0, width), np.uint8)
+    return _at_every_byte(data, width)[starts].view(np.uint8).reshape(-1, width)
+
+
+def _at_every_byte(data: np.ndarray, width: int) -> np.ndarray:
+    return np.ndarray(len(data) - width + 1, f"V{width}", data.data, strides=(1,))
+
+
+def _masked(checksums: Iterable[int], count: int) -> np.ndarray:
+    crc = np.fromiter(checksums, np.uint32, count)
+    return (crc >> 15 | crc << 17) + np.uint32(0xA282EAD8)
+
+
+def heads(lengths: np.ndarray) -> np.ndarray:
+    """The frame that goes before data of each length."""
+    unique, inverse = np.unique(lengths, return_inverse=True)
+    found = np.empty(len(unique), [("length", "<u8"), ("checksum", "<u4")])
+    found["length"] = unique
+    found["checksum"] = _masked((_crc(struct.pack("<Q", n)) for n in unique.tolist()), len(unique))
+    return found[inverse].view(np.uint8).reshape(-1, HEAD)
+
+
+class Records(NamedTuple):
+    """Framed records, end to end, as they lie in a TFRecord file."""
+
+    data: np.ndarray
+    sizes: np.ndarray  # Of each, with its frame.
+
+    @classmethod
+    def joined(cls, parts: list["Records"]) -> "Records":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(np.concatenate(columns) for columns in zip(*parts)))
+
+    @classmethod
+    def framing(cls, payloads: list[bytes]) -> "Records":
+        lengths = np.fromiter(map(len, payloads), np.int64, len(payloads))
+        frames = zip(heads(lengths), payloads)
+        data = bytearray().join(part for frame in frames for part in (*frame, bytes(TAIL)))
+        return cls(np.frombuffer(data, np.uint8), lengths + HEAD + TAIL).sealed()
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.sizes) - self.sizes
+
+    @property
+    def matrix(self) -> np.ndarray | None:
+        """A row for each record, if they all have one size."""
+        if len(self.sizes) and (self.sizes == self.sizes[0]).all():
+            return self.data.reshape(len(self.sizes), -1)
+        return None
+
+    def take(self, order: np.ndarray) -> "Records":
+        if (matrix := self.matrix) is not None:
+            return Records(matrix.take(order, axis=0).reshape(-1), self.sizes[order])
+        starts, sizes, view = self.starts[order], self.sizes[order], self.data.data
+        parts = map(view.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
+        return Records(np.frombuffer(bytearray().join(parts), np.uint8), sizes)
+
+    def payloads(self) -> list[bytes]:
+        matrix = self.matrix
+        if matrix is not None and (width := matrix.shape[1] - HEAD - TAIL):
+            return matrix[:, HEAD:-TAIL].view(f"V{width}").ravel().tolist()
+        return list(map(bytes, self._views()))
+
+    def sealed(self) -> "Records":
+        """With each record's checksum filled in."""
+        if len(self.sizes):
+            _at_every_byte(self.data, TAIL)[np.cumsum(self.sizes) - TAIL] = self._checksums().view("V4")
+        return self
+
+    def is_intact(self) -> bool:
+        stored = gather(self.data, np.cumsum(self.sizes) - TAIL, TAIL).view("<u4").ravel()
+        frames = gather(self.data, self.starts, HEAD)
+        return np.array_equal(stored, self._checksums()) and np.array_equal(
+            frames, heads(self.sizes - HEAD - TAIL)
+        )
+
+    def _views(self) -> Iterator[Any]:
+        starts = self.starts
+        bounds = map(slice, (starts + HEAD).tolist(), (starts + self.sizes - TAIL).tolist())
+        return map(self.data.data.__getitem__, bounds)
+
+    def _checksums(self) -> np.ndarray:
+        small = len(self.data) < 1024 * len(self.sizes)  # Then a copy costs less than a view.
+        return _masked(map(_crc, self.payloads() if small else self._views()), len(self.sizes))

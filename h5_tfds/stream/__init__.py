@@ -1,0 +1,1 @@
+"""Blocks as a `tf.data.Dataset`, or as a source with random access."""

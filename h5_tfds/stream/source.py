@@ -1,0 +1,83 @@
+"""Random access for Grain, PyTorch and JAX. Nothing here imports TensorFlow."""
+
+import dataclasses
+import operator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from h5_tfds import limits
+from h5_tfds.errors import Error, OutOfRange
+from h5_tfds.hdf5.reading import ChunkCache, Session
+from h5_tfds.hdf5.selection import Pick
+from h5_tfds.records.shards import Examples, read_records
+
+
+def check_none_dropped(wanted: Pick, found: Pick) -> None:
+    if len(found) < len(wanted):
+        raise Error(
+            "`transform` dropped an example, so slices and indices would not name the examples "
+            "that they name in the prepared dataset. Load it without `streaming`."
+        )
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class ExampleSource:
+    """A sequence of examples as NumPy values: picklable, thread-safe and safe after a fork."""
+
+    examples: Examples
+    spans: Sequence[range]
+    label: str  # Grain compares the `repr` of a source with the one in its checkpoint.
+    parse: Callable[[bytes], Any] | None = None  # If set, it makes each example from its record.
+
+    def __post_init__(self) -> None:
+        self._ends = np.cumsum([len(span) for span in self.spans])
+        self._shifts = np.array([span.stop for span in self.spans]) - self._ends
+        self._length = sum(map(len, self.spans))
+        self._caches: dict[int, ChunkCache] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_caches": {}}
+
+    def __repr__(self) -> str:
+        return self.label
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        layout = self.examples.layout
+        for span in self.spans:
+            for rows in layout.blocks(span, layout.block_bytes()):
+                yield from self._read(rows)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__getitems__([key])[0]
+
+    def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
+        numbers = list(map(operator.index, keys))
+        if not numbers:
+            return []
+        for number in (min(numbers), max(numbers)):
+            if not -self._length <= number < self._length:
+                raise OutOfRange(f"index {number} is out of range for {self._length} examples.")
+        rows = np.array(numbers) % self._length
+        rows += self._shifts[self._ends.searchsorted(rows, "right")]
+        return self._read(rows if len(rows) > 1 else range(rows[0], rows[0] + 1))
+
+    def _read(self, rows: Pick) -> list[Any]:
+        # A cache of each process's own: a fork may have copied its lock while it was held.
+        if (cache := self._caches.get(os.getpid())) is None:
+            cache = ChunkCache(limits.memory() // 4)
+            self._caches = {os.getpid(): cache}
+        with Session(self.examples.remote, cache) as session:
+            if self.parse:
+                found, records = read_records(self.examples, rows, session)
+                results = list(map(self.parse, records.payloads()))
+            else:
+                block = self.examples.read(rows, session)
+                found, results = block.rows, list(block.examples())
+        check_none_dropped(rows, found)
+        return results
