@@ -1,9 +1,10 @@
 """The threads of one stream, build or read."""
 
 import collections
+import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
@@ -14,6 +15,17 @@ R = TypeVar("R")
 # starts it. Ours take the floating-point settings that held at import instead.
 _LIBC, _FLOAT_SETTINGS = ctypes.CDLL(None), ctypes.create_string_buffer(256)
 _LIBC.fegetenv(_FLOAT_SETTINGS)
+
+
+@contextlib.contextmanager
+def exact_floats() -> Iterator[None]:
+    """The same for work that is done on one of TensorFlow's threads."""
+    _LIBC.fegetenv(theirs := ctypes.create_string_buffer(256))
+    _LIBC.fesetenv(_FLOAT_SETTINGS)
+    try:
+        yield
+    finally:
+        _LIBC.fesetenv(theirs)
 
 
 class Stopped(Exception):

@@ -20,7 +20,6 @@ from h5_tfds.errors import Error, MissingFile, nearest
 from h5_tfds.examples import recipes
 from h5_tfds.examples.outline import Outline
 from h5_tfds.examples.plan import Plan
-from h5_tfds.hdf5.reading import Session, default_cache
 from h5_tfds.prepare import runners, staging, tasks
 from h5_tfds.prepare.build import Build, Sharding, stored_bytes
 from h5_tfds.records import manifest
@@ -41,10 +40,11 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
     Options are keyword arguments, or class attributes of a subclass (`FILES`, `ROOT`, ...).
     """
 
+    name: str
     VERSION = tfds.core.Version("1.0.0")
     FEATURES: ClassVar[dict[str, Any]] = {}  # For results of `transform` that a sample misjudges.
     _RECIPE = recipes.GENERIC
-    _CACHED = ("_draft", "info", "_differences", "_reader")
+    _CACHED = ("_draft", "info", "_differences", "reader")
     _DERIVED = (*_CACHED, "_outline", "_whole_outline", "_stored", "_original_state")
     _initialising = False
 
@@ -59,10 +59,12 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         subclasses.check_overrides(cls)
         super().__init_subclass__(**kwargs)
 
-    def __init__(self, *, data_dir: Any = None, config: Any = None, file_format: Any = None, **options: Any):
+    def __init__(
+        self, *, data_dir: Any = None, config: Any = None, file_format: Any = None, **options: Any
+    ):
         state = dict(options, data_dir=data_dir, config=config, file_format=file_format)
         self._formats = _formats(file_format)
-        collection = self.name in recipes.BY_NAME
+        collection = self._collection = self.name in recipes.BY_NAME
         version = options.pop("version", None)
         version = None if version is None else str(version)
         config = None if collection else super()._create_builder_config(config, version)
@@ -103,10 +105,16 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
     def info(self) -> Any:  # TFDS's own cache would keep every builder, and its plan, for ever.
         return self._info()
 
+    @property
+    def outline(self) -> Outline:
+        if not self._outline:
+            raise Error(f"{self.name}:{self._version} cannot be built again without its files.")
+        return self._outline
+
     def _scan(self) -> None:
         """A subclass's dataset that is prepared needs no files, nor does an older version."""
         stored = None
-        if type(self).name not in recipes.BY_NAME and not self._options.streaming:
+        if not self._collection and not self._options.streaming:
             self._find_folder()
             stored = self._read_manifest()
         if self._version != self.canonical_version:
@@ -124,7 +132,9 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         keys = ["/".join(f.name[:end]) for f in found.schema for end in range(1, len(f.name) + 1)]
         for key in tree.flatten(self._options.supervised_keys or []):
             if key not in keys:
-                raise Error(f"supervised_keys names {key!r}, which is no feature. {nearest(str(key), keys)}")
+                raise Error(
+                    f"supervised_keys names {key!r}, which is no feature. {nearest(str(key), keys)}"
+                )
         if len(self._options.supervised_keys or "xy") not in (2, 3):
             raise Error("supervised_keys must be (input, target) or (input, target, weight).")
         found.log()
@@ -148,7 +158,9 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
             options=options,
             hook=hook,
             fields=[field.to_json() for field in self._outline.schema],
-            sources=[{"url": s.name, "size": s.size, "stamp": s.stamp} for s in self._outline.sources],
+            sources=[
+                {"url": s.name, "size": s.size, "stamp": s.stamp} for s in self._outline.sources
+            ],
             file_formats=self._formats or ["tfrecord"],
             in_file_order=self._options.seed is None,
             max_examples=self._max_examples,
@@ -163,7 +175,9 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
             parts.append(f"first_{self._max_examples}")
         name = "_".join(parts)
         own = self._own_config and self._own_config.name == name
-        self._builder_config = self._own_config if own or not name else tfds.core.BuilderConfig(name=name)
+        self._builder_config = (
+            self._own_config if own or not name else tfds.core.BuilderConfig(name=name)
+        )
         self._target = "/".join(filter(None, (self.name, name, str(self._version))))
         root = self._given_data_dir or super()._build_data_dir(None)[0]
         self._data_dir_root = locations.absolute(root)
@@ -176,7 +190,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
     def _locate(self) -> None:
         """Finds the folder and what it holds, and forgets all that was derived from them."""
         for name in self._CACHED:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self._find_folder()
         self._stored = None if self._options.streaming else self._read_manifest()
 
@@ -201,7 +215,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
 
     def _info(self, stored: Manifest | None = None) -> Any:
         options, stored = self._options, stored or self._stored
-        documented = self.get_metadata() if type(self).name not in recipes.BY_NAME else None
+        documented = self.get_metadata() if not self._collection else None
         if self._outline:
             metadata = self._outline.metadata
         else:
@@ -220,22 +234,28 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         )
         info.set_file_format(formats[0])
         if stored:
-            sizes = {s: (lengths, stored.split_bytes(s)) for s, lengths in stored.shard_lengths.items()}
+            sizes = {
+                s: (lengths, stored.split_bytes(s)) for s, lengths in stored.shard_lengths.items()
+            }
         else:
-            assert self._outline
-            sizes = {s: ([len(plan)], stored_bytes(plan)) for s, plan in self._outline.plans.items()}
+            sizes = {s: ([len(plan)], stored_bytes(plan)) for s, plan in self.outline.plans.items()}
         splits = [tfds.core.SplitInfo(split, *size) for split, size in sizes.items()]
         info.set_splits(tfds.core.SplitDict(splits))
         return info
 
     def download_and_prepare(
-        self, *, download_dir: Any = None, download_config: Any = None, file_format: Any = None, permissions: Any = None
+        self,
+        *,
+        download_dir: Any = None,
+        download_config: Any = None,
+        file_format: Any = None,
+        permissions: Any = None,
     ) -> None:
         self.assert_is_not_blocked()
         config = download_config or tfds.download.DownloadConfig()
         self._formats = _formats(file_format) or self._formats
         if self._outline:
-            self._outline = _first(self._whole_outline, config.max_examples_per_split)
+            self._outline = self._whole_outline.first(config.max_examples_per_split)
             self._max_examples = config.max_examples_per_split
         found = vars(self).get("_differences"), self._stored
         self._locate()
@@ -245,15 +265,17 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         forced, earlier = config.download_mode.overwrite_dataset, self._stored
         if self._options.streaming or (self.is_prepared() and not forced):
             return
-        if not self._outline:
-            raise Error(f"{self.name}:{self._version} cannot be built again without its files.")
 
         def is_done() -> bool:
             if self._read_manifest() != earlier:
                 self._locate()
                 self._check_published()
                 return self.is_prepared()
-            if not earlier and (present := staging.sizes(self._data_dir)) and manifest.NAME not in present:
+            if (
+                not earlier
+                and (present := staging.sizes(self._data_dir))
+                and manifest.NAME not in present
+            ):
                 raise Error(f"{self._data_dir} holds files that h5_tfds did not write.")
             return False
 
@@ -262,12 +284,14 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         Build(
             self._data_dir_root,
             self._target,
-            self._outline.plans,
-            self._outline.sources,
+            self.outline.plans,
+            self.outline.sources,
             dataclasses.replace(self._draft, file_formats=list(dict.fromkeys(formats))),
             self._options.seed,
             Sharding(config.num_shards, config.min_shard_size, config.max_shard_size),
-            runners.OnBeam(config.beam_runner, config.beam_options) if on_beam else runners.on_threads,
+            runners.OnBeam(config.beam_runner, config.beam_options)
+            if on_beam
+            else runners.on_threads,
             self._documents,
             is_done,
         ).run()
@@ -284,19 +308,25 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
             return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
     @functools.cached_property
-    def _reader(self) -> Reader:
+    def reader(self) -> Reader:
         self.assert_is_not_blocked()
         self._check_published()
         if self._options.streaming and self._outline:
-            return Reader(self.info, Plan.joined(list(self._outline.plans.values())), self._draft.fingerprint)
+            return Reader(
+                self.info, Plan.joined(list(self._outline.plans.values())), self._draft.fingerprint
+            )
         if not (self._stored and self.is_prepared()):
-            raise Error(f"{self.name} is not prepared. Call download_and_prepare(), or pass streaming=True.")
+            raise Error(
+                f"{self.name} is not prepared. Call download_and_prepare(), or pass streaming=True."
+            )
         file_format = min(self._stored.file_formats, key=tasks.FORMATS.index)
         shards = Shards.of(self._data_dir, self._stored, file_format)
         return Reader(self.info, shards, self._stored.fingerprint)
 
     def _each_split(self, split: Any, read: Any) -> Any:
-        return tree.map_structure(read, {s: s for s in self.info.splits} if split is None else split)
+        return tree.map_structure(
+            read, {s: s for s in self.info.splits} if split is None else split
+        )
 
     def as_dataset(
         self,
@@ -308,44 +338,42 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         read_config: Any = None,
         as_supervised: bool = False,
     ) -> Any:
-        arguments = batch_size, shuffle_files, decoders, read_config or tfds.ReadConfig(), as_supervised
-        return self._each_split(split, lambda one: self._reader.dataset(one, *arguments))
+        arguments = (
+            batch_size,
+            shuffle_files,
+            decoders,
+            read_config or tfds.ReadConfig(),
+            as_supervised,
+        )
+        return self._each_split(split, lambda one: self.reader.dataset(one, *arguments))
 
     def as_data_source(
-        self, split: Any = None, *, decoders: Any = None, deserialize_method: Any = None, file_format: Any = None
+        self,
+        split: Any = None,
+        *,
+        decoders: Any = None,
+        deserialize_method: Any = None,
+        file_format: Any = None,
     ) -> Any:
-        return self._each_split(split, lambda one: self._reader.source(one, decoders, deserialize_method))
+        return self._each_split(
+            split, lambda one: self.reader.source(one, decoders, deserialize_method)
+        )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        assert self._outline
-        return {split: self._generate_examples(split) for split in self._outline.plans}
+        return {split: self._generate_examples(split) for split in self.outline.plans}
 
     def _generate_examples(self, split: str = "train") -> Iterator[tuple[int, dict[str, Any]]]:
         """The examples as TFDS's own encoder takes them."""
-        assert self._outline
-        plan = self._outline.plans[split]
-        with Session(plan.remote, default_cache()) as session:
-            for rows in plan.layout.blocks(range(len(plan)), plan.layout.block_bytes()):
-                block = plan.read(rows, session)
-                yield from zip(map(int, block.rows), block.examples())
+        for block in self.outline.plans[split].blocks():
+            yield from zip(map(int, block.rows), block.examples())
 
 
 def _formats(given: Any) -> list[str]:
     names = given if isinstance(given, list | tuple) else [given] if given else []
-    formats = [getattr(name, "value", name) for name in names]
+    formats: list[Any] = [getattr(name, "value", name) for name in names]
     if not set(formats) <= set(tasks.FORMATS):
         raise Error(f"file_format must be 'tfrecord', 'array_record' or both, not {given!r}.")
     return formats
-
-
-def _first(outline: Outline, count: int | None) -> Outline:
-    if count is None:
-        return outline
-    if count < 1:
-        raise Error(f"max_examples_per_split must be at least 1, not {count}.")
-    with Session() as session:
-        plans = {s: plan.part(range(len(plan))[:count], session) for s, plan in outline.plans.items()}
-    return dataclasses.replace(outline, plans=plans)
 
 
 def _tuples(keys: Any) -> Any:

@@ -31,10 +31,15 @@ def _feature(field: Field, has_own_file: bool) -> Any:
         # On loading, TFDS strips names, drops empty ones and splits them at line ends.
         kept = all(name and [name.strip()] == name.splitlines() for name in names)
         kept &= len(set(names)) == len(names) > 0 and has_own_file and len(field.key.encode()) < 200
-        feature = tfds.features.ClassLabel(**{"names": names} if kept else {"num_classes": len(names)}, doc=doc)
+        feature = tfds.features.ClassLabel(
+            **{"names": names} if kept else {"num_classes": len(names)}, doc=doc
+        )
     elif field.kind in ("image", "encoded"):
         feature = tfds.features.Image(
-            shape=field.pixels, dtype=np.dtype(field.depth).type, encoding_format=field.format, doc=doc
+            shape=field.pixels,
+            dtype=np.dtype(field.depth).type,
+            encoding_format=field.format,
+            doc=doc,
         )
     elif field.dtype == BYTES and not shape:
         feature = tfds.features.Text(doc=doc)
@@ -51,7 +56,12 @@ def _feature(field: Field, has_own_file: bool) -> Any:
 
 def leaves(features: Any) -> dict[Name, Any]:
     """By name, with the steps of a nested dataset among the others."""
-    return flatten(features, lambda f: isinstance(f, dict) or type(getattr(f, "feature", f)) is tfds.features.FeaturesDict)
+    return flatten(
+        features,
+        lambda f: (
+            isinstance(f, dict) or type(getattr(f, "feature", f)) is tfds.features.FeaturesDict
+        ),
+    )
 
 
 def from_tfds(declared: Any, before: Schema) -> dict[Name, Field]:
@@ -66,16 +76,22 @@ def from_tfds(declared: Any, before: Schema) -> dict[Name, Field]:
         if not isinstance(feature, tfds.features.FeatureConnector):
             feature = tfds.features.Scalar(dtype=feature)
         if not isinstance(feature, tfds.features.Tensor | tfds.features.Image):
-            raise Error(f"FEATURES may hold Tensor, Scalar, Text, ClassLabel and Image: {feature!r}.")
+            raise Error(
+                f"FEATURES may hold Tensor, Scalar, Text, ClassLabel and Image: {feature!r}."
+            )
         dtype = np.dtype(feature.np_dtype)
         dtype = BYTES if dtype.kind in "SU" else dtype
-        field = Field(name, dtype, lead + tuple(feature.shape), steps=steps, doc=feature.doc.desc or "")
+        field = Field(
+            name, dtype, lead + tuple(feature.shape), steps=steps, doc=feature.doc.desc or ""
+        )
         if isinstance(feature, tfds.features.ClassLabel):
             field = dataclasses.replace(field, kind="label", names=tuple(feature.names))
         elif isinstance(feature, tfds.features.Image):
             if dtype != np.uint8:
                 raise Error(f"An Image in FEATURES holds uint8; make {field.key!r} a Tensor.")
             kept_as = feature.encoding_format or "png"
-            field = dataclasses.replace(field, kind="image", pixels=field.shape[-3:], format=kept_as)
+            field = dataclasses.replace(
+                field, kind="image", pixels=field.shape[-3:], format=kept_as
+            )
         fields[name] = field
     return fields

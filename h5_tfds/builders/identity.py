@@ -34,8 +34,13 @@ def check_name(name: str) -> None:
 
 def fingerprint(recipe: str, options: dict[str, Any], hook: str | None, outline: Outline) -> str:
     """Changes with any file or option, and with the features that this release derives."""
-    files = [(s.name if s.remote else os.path.realpath(s.url), s.size, s.stamp) for s in outline.sources]
-    splits = {split: [(s.source.name, s.root) for s in plan.segments] for split, plan in outline.plans.items()}
+    files = [
+        (s.name if s.remote else os.path.realpath(s.url), s.size, s.stamp) for s in outline.sources
+    ]
+    splits = {
+        split: [(s.source.name, s.root) for s in plan.segments]
+        for split, plan in outline.plans.items()
+    }
     described = {name: options[name] for name in DESCRIPTIVE if name in options}
     fields = [field.to_json() for field in outline.schema]
     parts = [manifest.FORMAT, recipe, _canonical(options), described, hook, files, splits, fields]
@@ -60,7 +65,8 @@ def differences(folder: str, stored: Manifest, draft: Manifest, outline: Outline
     if stored.fingerprint == draft.fingerprint:
         return []
     options = [
-        _canonical(side.options) | {k: side.options[k] for k in DESCRIPTIVE[2:] if k in side.options}
+        _canonical(side.options)
+        | {k: side.options[k] for k in DESCRIPTIVE[2:] if k in side.options}
         for side in (stored, draft)
     ]
     found = manifest.changes("the", {"builder": stored.builder}, {"builder": draft.builder})

@@ -64,16 +64,34 @@ class Reader:
             return self.examples, wanted, decoders
         return self.examples.only(features.leaves(wanted).keys()), wanted, decoders
 
+    def stream(
+        self, examples: Examples, spans: list[range], wanted: Any = None, decoders: Any = None
+    ) -> Any:
+        from h5_tfds.stream.dataset import Stream
+
+        if gives_columns(examples) and not decoders:
+            return Stream(examples, spans)
+        parse = functools.partial(
+            (wanted or self.info.features).deserialize_example, decoders=decoders
+        )
+        return Stream(examples, spans, parse=parse)
+
     def dataset(
-        self, split: Any, batch_size: int | None, shuffle: bool, decoders: Any, config: Any, supervised: bool
+        self,
+        split: Any,
+        batch_size: int | None,
+        shuffle: bool,
+        decoders: Any,
+        config: Any,
+        supervised: bool,
     ) -> Any:
         import tensorflow as tf
 
-        from h5_tfds.stream.dataset import Stream
-
         keys = self.info.supervised_keys if supervised else None
         if supervised and not keys:
-            raise Error("as_supervised=True needs the option `supervised_keys`, such as ('x', 'y').")
+            raise Error(
+                "as_supervised=True needs the option `supervised_keys`, such as ('x', 'y')."
+            )
         if config.add_tfds_id and "tfds_id" in self.info.features:
             raise Error("add_tfds_id would overwrite the feature 'tfds_id'. Rename it in `fields`.")
         if batch_size is not None and batch_size < -1:
@@ -86,29 +104,29 @@ class Reader:
             spans = order.share(spans, context.input_pipeline_id, context.num_input_pipelines)
         count, whole = sum(map(len, spans)), batch_size == -1
         if whole:
-            limits.check_whole_read(int(2 * sum(map(examples.layout.nbytes, spans))), "batch_size=-1")
+            limits.check_whole_read(
+                int(2 * sum(map(examples.layout.nbytes, spans))), "batch_size=-1"
+            )
             batch_size = count
-        stream = Stream(
-            examples,
-            spans,
-            shuffle,
-            config.shuffle_seed,
-            config.shuffle_reshuffle_each_iteration is not False,
+        stream = dataclasses.replace(
+            self.stream(examples, spans, wanted, decoders),
+            shuffle=shuffle,
+            seed=config.shuffle_seed,
+            reshuffle=config.shuffle_reshuffle_each_iteration is not False,
             exact=sliced,
             ids=self._ids if config.add_tfds_id else None,
             parsers=max(0, config.num_parallel_calls_for_decode),
             repeat=config.repeat_filenames and not whole,
         )
-        if decoders or not gives_columns(examples):
-            parse = functools.partial(wanted.deserialize_example, decoders=decoders)
-            stream = dataclasses.replace(stream, parse=parse)
         if keys:
             stream = dataclasses.replace(stream, finish=functools.partial(_looked_up, keys))
         dataset = stream.dataset(batch_size)
         if whole:
             return dataset.get_single_element()
         if config.assert_cardinality and not examples.may_drop and not config.repeat_filenames:
-            dataset = dataset.apply(tf.data.experimental.assert_cardinality(-(-count // (batch_size or 1))))
+            dataset = dataset.apply(
+                tf.data.experimental.assert_cardinality(-(-count // (batch_size or 1)))
+            )
         if not config.skip_prefetch:
             dataset = dataset.prefetch(2)
         return dataset.with_options(config.options)
@@ -123,9 +141,13 @@ class Reader:
             parse = tfds.core.FileFormat.TFRECORD.deserialize
         elif decoders or not gives_columns(examples):
             parse = functools.partial(wanted.deserialize_example_np, decoders=decoders)
-        label = f"ExampleSource(name={self.info.name}, split={split!r}, data={self.fingerprint[:16]})"
+        label = (
+            f"ExampleSource(name={self.info.name}, split={split!r}, data={self.fingerprint[:16]})"
+        )
         return ExampleSource(examples, self._spans(split)[0], label, parse)
 
 
 def _looked_up(keys: Any, example: dict[str, Any]) -> Any:
-    return tree.map_structure(lambda key: functools.reduce(dict.__getitem__, key.split("/"), example), keys)
+    return tree.map_structure(
+        lambda key: functools.reduce(dict.__getitem__, key.split("/"), example), keys
+    )

@@ -59,7 +59,9 @@ class _Transform:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._packed is None:
-            state = {k: v for k, v in vars(self._builder).items() if k not in self._builder._DERIVED}
+            state = {
+                k: v for k, v in vars(self._builder).items() if k not in self._builder._DERIVED
+            }
             self._packed = cloudpickle.dumps((type(self._builder), state))
         return _unpacked, (self._packed,)
 

@@ -71,7 +71,9 @@ class Whole(Column):
 
     def read(self, reading: Reading, rows: Pick) -> np.ndarray:
         values = self.values.read(reading)
-        return values[None] if len(rows) == 1 else np.broadcast_to(values, (len(rows), *values.shape))
+        return (
+            values[None] if len(rows) == 1 else np.broadcast_to(values, (len(rows), *values.shape))
+        )
 
     def fill(self, reading: Reading, rows: Pick, out: np.ndarray, at: Places) -> None:
         if len(rows) == 1 and self.values.shape:

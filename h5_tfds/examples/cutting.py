@@ -24,6 +24,7 @@ class Cut:
 class Cuts(NamedTuple):
     cuts: list[Cut]
     sides: set[Name]  # The variables that are no features.
+    empty: list[str]  # The roots that have no examples.
 
 
 def cut(roots: list[Root], spec: SplitSpec, options: Options, sides: set[Name] | None) -> Cuts:
@@ -46,7 +47,9 @@ def cut(roots: list[Root], spec: SplitSpec, options: Options, sides: set[Name] |
             f"{roots[0]}: the split {roots[0].split!r} has no examples; {why}.",
             [] if spec.rows else [Offer("read each root as one example", {"axis": None})],
         )
-    return Cuts([each for each in cuts if each.rows], sides)
+    return Cuts(
+        [each for each in cuts if each.rows], sides, [str(c.root) for c in cuts if not c.rows]
+    )
 
 
 def _sides(roots: list[Root], axis: int | str | None) -> set[Name]:

@@ -13,7 +13,6 @@ import xxhash
 
 from h5_tfds.examples.plan import Plan, pieces
 from h5_tfds.examples.schema import Block
-from h5_tfds.hdf5.reading import Session, default_cache
 
 _ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 _WORDS = 8  # Up to this many words a row, NumPy is faster than one call for each row.
@@ -53,7 +52,7 @@ def of_block(plan: Plan, block: Block) -> Digests:
 def _words(column: np.ndarray) -> Iterable[np.ndarray]:
     if column.dtype.hasobject:
         return [np.fromiter(map(_of_item, column), np.uint64, len(column))]
-    rows = column.reshape(len(column), column.size // len(column)).view(np.uint8)
+    rows: Any = column.reshape(len(column), column.size // len(column)).view(np.uint8)
     width = next(size for size in (8, 4, 2, 1) if not rows.shape[1] % size)
     if rows.shape[1] // width > _WORDS:
         return [np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(rows))]
@@ -63,7 +62,9 @@ def _words(column: np.ndarray) -> Iterable[np.ndarray]:
 def _of_item(item: Any) -> int:
     if isinstance(item, bytes):
         return xxhash.xxh3_64_intdigest(item)
-    data = np.fromiter(map(_of_item, item.flat), np.uint64) if item.dtype.hasobject else item.ravel()
+    data: Any = (
+        np.fromiter(map(_of_item, item.flat), np.uint64) if item.dtype.hasobject else item.ravel()
+    )
     return xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(str(item.shape).encode()))
 
 
@@ -77,9 +78,4 @@ def written(plan: Plan, parts: Iterable[dict[str, int]]) -> dict[str, str]:
 
 
 def of_plan(plan: Plan) -> dict[str, str]:
-    with Session(plan.remote, default_cache()) as session:
-        blocks = plan.layout.blocks(range(len(plan)), size := plan.layout.block_bytes())
-        parts = session.ahead(
-            lambda rows: of_block(plan, plan.read_stored(rows, session)), blocks, session.depth(size)
-        )
-        return written(plan, parts)
+    return written(plan, (of_block(plan, block) for block in plan.blocks(staged=False)))

@@ -46,7 +46,9 @@ class Use(NamedTuple):
         step = max(1, int(1e6 / max(1, self.column.size)))
         for start in range(0, len(self.rows), step):
             values = self.load(self.rows[start : start + step])
-            yield np.concatenate([v.ravel() for v in values]) if None in self.column.shape else values
+            yield (
+                np.concatenate([v.ravel() for v in values]) if None in self.column.shape else values
+            )
 
 
 def derive(name: Name, uses: list[Use]) -> tuple[Field, list[Column]]:
@@ -75,7 +77,7 @@ def default_column(field: Field, spec: FieldSpec) -> Column:
         cell = Element(field.dtype, field.shape[field.ragged :] or None)
         return Whole(Held(np.empty((0,) * field.ragged, cell.held_as), cell))
     if not value.size and field.shape:
-        return Whole(Held(np.empty([size or 0 for size in field.shape], field.dtype)))
+        return Whole(Held(np.empty(field.sizes, field.dtype)))
     if (value.dtype == BYTES) != (field.dtype == BYTES):
         raise Error(f"{where} does not fit a feature of {field}.")
     if field.dtype.kind in "iub" and (value != cast(where, field.dtype, value)).any():
@@ -101,7 +103,9 @@ def _unified(name: Name, uses: list[Use]) -> Field:
     dtype = common_dtype({use.column.element.dtype for use in kinds.values()})
     for use in kinds.values():
         mine = use.column
-        if len(mine.shape) != len(first.shape) or len(mine.element.cell or ()) != len(first.element.cell or ()):
+        if len(mine.shape) != len(first.shape) or len(mine.element.cell or ()) != len(
+            first.element.cell or ()
+        ):
             why = "rank"
         elif dtype is None and common_dtype({mine.element.dtype, first.element.dtype}) is None:
             why = "type, and no type holds both exactly. To cast, give the field a `dtype`"
@@ -174,12 +178,16 @@ def _selected(use: Use, index: tuple[Any, ...]) -> Use:
     in_cells = element.cell is not None and not shape
     shape = (element.cell or ()) if in_cells else shape
     try:  # Two sizes for each unknown dimension show which ones of the result depend on it.
-        probes = (np.broadcast_to(0, [big if n is None else n for n in shape]) for big in (9**5, 9**6))
+        probes = (
+            np.broadcast_to(0, [big if n is None else n for n in shape]) for big in (9**5, 9**6)
+        )
         result = common_shape(np.shape(probe[index]) for probe in probes)
     except IndexError as error:
         raise Error(f"{use}: `select` does not fit an example of shape {shape}: {error}.") from None
     if in_cells:
-        function = functools.partial(_select_cells, str(use), index, None if result else element.dtype)
+        function = functools.partial(
+            _select_cells, str(use), index, None if result else element.dtype
+        )
         return use.converted(function, element._replace(cell=result or None))
     return use.converted(functools.partial(_select, str(use), index), element, result)
 
@@ -213,7 +221,9 @@ def _labels(uses: list[Use], asked: bool) -> tuple[list[Use], dict[str, Any]]:
     given = {use.variable.spec.names: use for use in uses if use.variable.spec.names}
     by_name = all(use.column.element.by_name for use in uses)
     numbers = {pair for enum in enums for pair in enum}
-    if len(given) > 1 or not (by_name or len(dict(numbers)) == len({n for _, n in numbers}) == len(numbers)):
+    if len(given) > 1 or not (
+        by_name or len(dict(numbers)) == len({n for _, n in numbers}) == len(numbers)
+    ):
         places = "".join(f"\n  {use}" for use in (given if len(given) > 1 else enums).values())
         raise Error(f"The class names differ, so that one number would mean two classes.{places}")
     names: Any = next(iter(given), None)
@@ -225,7 +235,9 @@ def _labels(uses: list[Use], asked: bool) -> tuple[list[Use], dict[str, Any]]:
     if asked and all(size == 1 for use in uses for size in use.column.shape):
         uses = [_selected(use, (0,) * len(use.column.shape)) for use in uses]
     elif not asked and not (names and fit):
-        return uses, {"names": tuple(f"{n}={name}" for name, n in sorted(numbers, key=lambda p: p[1]))}
+        return uses, {
+            "names": tuple(f"{n}={name}" for name, n in sorted(numbers, key=lambda p: p[1]))
+        }
     if any(len(use.column.shape) > 1 or use.column.element.cell for use in uses):
         raise Error(f"{uses[0]} has shape {uses[0].column.shape}; a label is a number or a list.")
     names = names or _classes_seen(uses)
@@ -270,7 +282,9 @@ def class_numbers(where: str, count: int, table: Any, values: np.ndarray) -> np.
 def image_headers(use: Use) -> list[images.Header | None]:
     """Of the first and the last few images, if the column can hold image files at all."""
     element = use.column.element
-    if element.dtype != BYTES and (element.dtype != np.uint8 or not (element.cell or use.column.shape)):
+    if element.dtype != BYTES and (
+        element.dtype != np.uint8 or not (element.cell or use.column.shape)
+    ):
         return [None]
     rows = (use.rows[:1], use.rows[-1:]) if len(use.rows) > 1 else (use.rows,)
     blocks = [use.load(part) for part in rows if part]
@@ -283,7 +297,9 @@ def image_headers(use: Use) -> list[images.Header | None]:
 def _images(uses: list[Use]) -> tuple[list[Use], dict[str, Any]]:
     first = uses[0].column
     some = uses[:: max(1, len(uses) // 4)]
-    is_pixels = first.element.held_as != BYTES and len(first.shape) >= 3 and first.shape[-1] in (1, 3, 4)
+    is_pixels = (
+        first.element.held_as != BYTES and len(first.shape) >= 3 and first.shape[-1] in (1, 3, 4)
+    )
     headers = [] if is_pixels else [h for use in some for h in image_headers(use) if h]
     if headers:
         channels = uses[0].variable.spec.channels or max(h.channels for h in headers)

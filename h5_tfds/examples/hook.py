@@ -61,9 +61,13 @@ def _arrays(example: Mapping[str, Any] | None) -> Flat | None:
 
 def _array(value: Any) -> np.ndarray:
     array = np.asarray(value)
-    if array.dtype.kind in "SU" or (array.dtype == BYTES and array.size and isinstance(array.flat[0], str)):
+    if array.dtype.kind in "SU" or (
+        array.dtype == BYTES and array.size and isinstance(array.flat[0], str)
+    ):
         # From the value again: NumPy's own strings lose trailing NULs.
-        return each_cell(lambda s: s.encode() if isinstance(s, str) else s, np.asarray(value, BYTES))
+        return each_cell(
+            lambda s: s.encode() if isinstance(s, str) else s, np.asarray(value, BYTES)
+        )
     return array if array.dtype.isnative else array.astype(array.dtype.name)
 
 
@@ -71,7 +75,7 @@ def _column(field: Field, values: list[np.ndarray]) -> np.ndarray:
     values = [_conformed(field, value) for value in values]
     if not field.dense:
         return objects(values)
-    return np.stack(values) if values else np.empty((0, *field.shape), field.dtype)  # type: ignore[arg-type]
+    return np.stack(values) if values else np.empty((0, *field.sizes), field.dtype)
 
 
 def _conformed(field: Field, value: np.ndarray) -> np.ndarray:
@@ -82,7 +86,9 @@ def _conformed(field: Field, value: np.ndarray) -> np.ndarray:
     fits = fits and all(size in (None, own) for size, own in zip(field.shape, value.shape))
     if fits and field.kind == "label":
         table = {name.encode(): i for i, name in enumerate(field.names)}
-        return features.class_numbers(where, len(table), table if value.dtype == BYTES else None, value)
+        return features.class_numbers(
+            where, len(table), table if value.dtype == BYTES else None, value
+        )
     if fits and (value.dtype == field.dtype or not value.size):
         return value.astype(field.dtype, copy=False)
     if fits and BYTES not in (value.dtype, field.dtype):
@@ -125,9 +131,8 @@ def _spread(plan: Plan, count: int) -> Iterator[dict[str, Any]]:
     with Session(plan.remote, default_cache()) as session:
         for row in dict.fromkeys(np.linspace(0, len(plan) - 1, count).astype(int).tolist()):
             yield from plan.read(range(row, row + 1), session).examples()
-        if len(plan) > count:
-            for rows in plan.layout.blocks(range(len(plan)), plan.layout.block_bytes()):
-                yield from plan.read(rows, session).examples()
+    for block in plan.blocks():
+        yield from block.examples()
 
 
 def _inferred(name: Name, before: Schema, samples: list[tuple[set[int], Flat]]) -> Field:
@@ -139,7 +144,9 @@ def _inferred(name: Name, before: Schema, samples: list[tuple[set[int], Flat]]) 
     dtype = common_dtype({value.dtype for value in values if value.size} or {values[0].dtype})
     odd = dtype is None or dtype.kind not in "biufcO" or len({value.ndim for value in values}) > 1
     if odd or (dtype == BYTES and not all(isinstance(v, bytes) for a in values for v in a.flat)):
-        raise Error(f"`transform` must give {'/'.join(name)!r} one rank and one number or text type.")
+        raise Error(
+            f"`transform` must give {'/'.join(name)!r} one rank and one number or text type."
+        )
     assert dtype is not None
     shape = list(common_shape(value.shape for value in values))
     steps = any(field.steps and field.name[0] == name[0] for field in before)

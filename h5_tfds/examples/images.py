@@ -64,4 +64,6 @@ def encode(pixels: np.ndarray, format: str | None) -> bytes:
         return bytes(imagecodecs.jpeg8_encode(pixels, level=95))
     # On camera frames, matching runs only is several times faster than a search, and as small.
     png: Any = imagecodecs.PNG
-    return bytes(imagecodecs.png_encode(pixels, level=1, strategy=png.STRATEGY.RLE, filter=png.FILTER.SUB))
+    return bytes(
+        imagecodecs.png_encode(pixels, level=1, strategy=png.STRATEGY.RLE, filter=png.FILTER.SUB)
+    )

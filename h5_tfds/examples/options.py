@@ -99,7 +99,7 @@ class Options:
 
     def public(self) -> dict[str, Any]:
         """`given()` as it may be stored: paths absolute, URLs without credentials."""
-        return _map_files(self.given(), _public_files)
+        return map_files(self.given(), _public_files)
 
     @property
     def seed(self) -> int | None:
@@ -230,7 +230,7 @@ def _fields(fields: Any) -> tuple[FieldSpec, ...] | None:
 
 def _field(name: str | None, given: Any) -> FieldSpec:
     where = f"field {name!r}" if name else "a field"
-    spec = {"path": given} if isinstance(given, str) else given
+    spec: Any = {"path": given} if isinstance(given, str) else given
     _check_kind(where, spec, dict, "a path or a dict")
     _check_keys(spec, list(_SPEC_KINDS), f"key of {where}:")
     spec = {key: value for key, value in spec.items() if value is not None or key == "axis"}
@@ -260,6 +260,7 @@ def _field(name: str | None, given: Any) -> FieldSpec:
 
 def parse_index(text: str, what: str) -> tuple[Any, ...]:
     """`'::-1, [0, 2]'` as the index that it spells. Nothing is evaluated."""
+
     def value(node: Any) -> Any:
         if isinstance(node, ast.Slice):
             ends = [part and ast.literal_eval(part) for part in (node.lower, node.upper, node.step)]
@@ -274,15 +275,16 @@ def parse_index(text: str, what: str) -> tuple[Any, ...]:
         raise Error(f"{what}: {text!r} is not a NumPy index, such as '::-1' or '0:3'.") from None
 
 
-def _map_files(options: Any, change: Any, feature_names: bool = False) -> Any:
+def map_files(options: Any, change: Any, feature_names: bool = False) -> Any:
+    """The options, with `change` applied to each value that holds paths."""
     if isinstance(options, list):
-        return [_map_files(item, change) for item in options]
+        return [map_files(item, change) for item in options]
     if not isinstance(options, dict):
         return options
     return {
         key: change(value)
         if key in ("files", "allow_external") and not feature_names
-        else _map_files(value, change, key in ("fields", "splits") and not feature_names)
+        else map_files(value, change, key in ("fields", "splits") and not feature_names)
         for key, value in options.items()
     }
 
@@ -296,4 +298,4 @@ def _public_files(files: Any) -> Any:
 def without_locations(options: dict[str, Any]) -> dict[str, Any]:
     """The options that shape examples, wherever the files lie and however they are described."""
     skipped = ("files", "allow_external", "streaming", *DESCRIPTIVE)
-    return _map_files({k: v for k, v in options.items() if k not in skipped}, lambda _: "...")
+    return map_files({k: v for k, v in options.items() if k not in skipped}, lambda _: "...")

@@ -23,6 +23,7 @@ from h5_tfds.examples.scan import scan
 from h5_tfds.examples.schema import Field, Schema
 from h5_tfds.examples.survey import Request, Root
 from h5_tfds.examples.values import Held, Variable
+from h5_tfds.hdf5.reading import Session
 from h5_tfds.hdf5.source import Source
 from h5_tfds.hdf5.types import BYTES
 
@@ -37,10 +38,31 @@ class Outline:
     sources: tuple[Source, ...]  # Every file that the plans depend on.
     remarks: tuple[str, ...]  # What is not a feature, and why.
     convention: str
+    empty_roots: tuple[str, ...]
 
     @property
     def schema(self) -> Schema:
         return next(iter(self.plans.values())).schema
+
+    def only_split(self, name: str | None) -> str:
+        """For calls that read one split, and need no name where there is only one."""
+        if name is None and len(self.plans) == 1:
+            return next(iter(self.plans))
+        if name not in self.plans:
+            raise Error(f"Pass `split`, as one of {list(self.plans)}.")
+        return name
+
+    def first(self, count: int | None) -> "Outline":
+        """With at most so many examples in each split."""
+        if count is None:
+            return self
+        if count < 1:
+            raise Error(f"max_examples_per_split must be at least 1, not {count}.")
+        with Session() as session:
+            plans = {
+                s: plan.part(range(len(plan))[:count], session) for s, plan in self.plans.items()
+            }
+        return dataclasses.replace(self, plans=plans)
 
     def log(self) -> None:
         for remark in self.remarks:
@@ -76,13 +98,12 @@ def _working(options: Options, offer: Offer, depth: int) -> Offer | None:
         raise
     except Error as error:
         for further in error.offers if depth else ():
-            both = further.options | offer.options | {"root": further.options.get("root")}
-            both["root"] = both["root"] or offer.options.get("root")
-            both = {key: value for key, value in both.items() if value is not None or key == "axis"}
-            keeps_meaning = further.options.get("axis", 0) is not None or offer.options.get("axis", 0) is None
-            if both != offer.options and keeps_meaning:
-                if found := _working(options, offer._replace(options=both), depth - 1):
-                    return found
+            changes_meaning = further.options.get("axis", 0) != offer.options.get("axis", 0)
+            both = offer._replace(options=offer.options | further.options)
+            if "axis" in further.options and changes_meaning or both == offer:
+                continue
+            if found := _working(options, both, depth - 1):
+                return found
         return None
     return offer
 
@@ -120,13 +141,19 @@ def _outline(options: Options, arrange: Arrangement | None = None) -> Outline:
         segments = []
         for each, own in zip(found.cuts, by_cut):
             source, rows = each.root.source, each.rows
-            segments.append(Segment(source, each.root.path, rows.start, len(rows), positions[source], own))
+            segments.append(
+                Segment(source, each.root.path, rows.start, len(rows), positions[source], own)
+            )
             positions[source] += len(rows)
         plans[split] = Plan(fields, tuple(segments), item_bytes)
         _check_sizes(plans[split])
-    found_metadata, remarks = _metadata(roots, {split: c.sides for split, c in cuts.items()}, fields)
+    found_metadata, remarks = _metadata(
+        roots, {split: c.sides for split, c in cuts.items()}, fields
+    )
+    empty = tuple(root for found in cuts.values() for root in found.empty)
+    remarks += (f"There are no examples in {listed(empty)}.",) * bool(empty)
     sources = tuple(dict.fromkeys(source for survey in surveys for source in survey.sources))
-    return Outline(plans, found_metadata, sources, remarks, surveys[0].convention)
+    return Outline(plans, found_metadata, sources, remarks, surveys[0].convention, empty)
 
 
 def _requests(options: Options, extras: tuple[FieldSpec, ...]) -> Iterator[Request]:
@@ -146,7 +173,9 @@ def _requests(options: Options, extras: tuple[FieldSpec, ...]) -> Iterator[Reque
                     )
         kept = math.floor(round(len(urls) * options.file_fraction, 9))
         if not kept:
-            raise MissingFile(f"file_fraction={options.file_fraction} leaves none of {len(urls)} files.")
+            raise MissingFile(
+                f"file_fraction={options.file_fraction} leaves none of {len(urls)} files."
+            )
         for i, url in enumerate(urls[:kept]):
             described = max(1, _DESCRIBED_ROOTS // kept) if i < _DESCRIBED_ROOTS else 0
             own = {position: found[i] for position, found in companions.items()}
@@ -171,10 +200,14 @@ def _feature(
         for each in cuts
         if name in each.columns
     ]
-    spec = defaults.get(name) or next((u.variable.spec for u in uses if u.variable.spec.default is not None), None)
+    spec = defaults.get(name) or next(
+        (u.variable.spec for u in uses if u.variable.spec.default is not None), None
+    )
     if not uses and spec:
         values = Held(features.constant(spec.default))
-        uses = [Use(c.root, Variable("default", values, spec=spec), Whole(values), c.rows) for c in cuts]
+        uses = [
+            Use(c.root, Variable("default", values, spec=spec), Whole(values), c.rows) for c in cuts
+        ]
     field, columns = features.derive(name, uses)
     if len(uses) < len(cuts):
         if not spec:
@@ -194,7 +227,9 @@ def _absent(name: Name, cuts: list[Cut], use: Use) -> Error:
     offers = [Offer("read what all of them have", {"fields": shared})] if shared else []
     group = use.variable.path.rpartition("/")[0]
     if (pattern := hints.numbers_as_globs(group).lstrip("/")) != group.lstrip("/"):
-        offers.append(Offer("read each numbered group as one example", {"root": pattern, "axis": None}))
+        offers.append(
+            Offer("read each numbered group as one example", {"root": pattern, "axis": None})
+        )
         offers.append(Offer("read each of their rows as one example", {"root": pattern}))
     return Error(
         f"{use} has no counterpart in {lacking}{''.join(reasons[:1])}. Give the field a "
@@ -205,9 +240,14 @@ def _absent(name: Name, cuts: list[Cut], use: Use) -> Error:
 
 def _doc(use: Use) -> str:
     owner = metadata.relative(use.variable.path, use.root.path)
-    found = {k: (use.root.attributes or {}).get(f"{owner}@{k}") for k in ("long_name", "description", "units")}
+    found = {
+        k: (use.root.attributes or {}).get(f"{owner}@{k}")
+        for k in ("long_name", "description", "units")
+    }
     units = f"[{found['units']}]" if found["units"] else ""
-    texts = [str(text) for text in (found["long_name"], found["description"], use.variable.note) if text]
+    texts = [
+        str(text) for text in (found["long_name"], found["description"], use.variable.note) if text
+    ]
     return f"{'; '.join(texts)} {units}".strip()
 
 
@@ -219,8 +259,14 @@ def _item_bytes(uses: list[Use]) -> float:
     for use in uses[:: max(1, len(uses) // 3)]:
         values = use.variable.values
         axis = int(np.argmax(values.shape)) if values.shape else 0
-        rows = np.unique(np.linspace(0, values.shape[axis] - 1, 16, dtype=int)) if values.nbytes > 128 else None
-        sizes += [getattr(item, "nbytes", None) or len(item) for item in values.load(axis, rows).flat]
+        rows = (
+            np.unique(np.linspace(0, values.shape[axis] - 1, 16, dtype=int))
+            if values.nbytes > 128
+            else None
+        )
+        sizes += [
+            getattr(item, "nbytes", None) or len(item) for item in values.load(axis, rows).flat
+        ]
     return 48 + sum(sizes) / max(1, len(sizes))
 
 
@@ -241,7 +287,8 @@ def _check_sizes(plan: Plan) -> None:
 def _metadata(
     roots: dict[str, list[Root]], sides: dict[str, set[Name]], schema: Schema
 ) -> tuple[dict[str, Any], tuple[str, ...]]:
-    by_root, left_out, tables, partial = {}, {}, {}, False
+    by_root, left_out, partial = {}, {}, False
+    tables: dict[str, None] = {}
     for split, found in roots.items():
         for root in found:
             for entry in root.broken:
@@ -261,7 +308,9 @@ def _metadata(
     result = metadata.merged(by_root)
     result |= {f"{field.key}@names": list(field.names) for field in schema if field.names}
     first = next(iter(roots.values()))[0].source.name
-    remarks = [f"{first}: in info.metadata, not in the examples: {listed(tables, 50)}."] * bool(tables)
+    remarks = [f"{first}: in info.metadata, not in the examples: {listed(tables, 50)}."] * bool(
+        tables
+    )
     remarks += [f"{first}: left out {path}: {why}." for path, why in list(left_out.items())[:50]]
     if partial:
         left_out["@*"] = f"only the first {len(by_root)} roots are described here"

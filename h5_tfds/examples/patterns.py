@@ -10,27 +10,29 @@ from h5_tfds import locations
 from h5_tfds.errors import Error, MissingFile, nearest
 from h5_tfds.hdf5.tree import natural
 
-SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".hd5", ".h5ad", ".nc", ".nc4", ".mat", ".fast5")
-SUFFIXES += (".nxs", ".nwb", ".loom", ".jld", ".jld2", ".cxi")
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".hd5", ".h5ad", ".nc", ".nc4", ".mat", ".fast5",
+            ".nxs", ".nwb", ".loom", ".jld", ".jld2", ".cxi")  # fmt: skip
 
 
-def entries(files: Any) -> list[str]:
-    """Each path, folder or glob on its own, made absolute."""
+def entries(files: Any, folder: str = "") -> list[str]:
+    """Each path, folder or glob on its own, made absolute from `folder`."""
     if isinstance(files, list | tuple):
-        return [entry for item in files for entry in entries(item)]
+        return [entry for item in files for entry in entries(item, folder)]
     if not isinstance(files, str | os.PathLike) or not os.fspath(files).strip():
         raise Error(f"`files` must hold paths, not {files!r}.")
     text = os.fspath(files)
-    if not os.path.exists(text):
+    if not os.path.exists(os.path.join(folder, text)):
         text = text.strip().removeprefix("hdf5:")
-    whole = locations.absolute(text)
+    whole = locations.absolute(
+        text if locations.is_remote(text) else os.path.join(folder, os.path.expanduser(text))
+    )
     if locations.is_remote(text):
         parts = re.split(r",\s*(?=(?:hdf5:)?\w+://)", text)
     elif "," not in text or os.path.exists(whole) or _matches(whole):
         parts = [text]
     else:
         parts = [part.strip() for part in text.split(",") if part.strip()]
-    return [whole] if parts == [text] else entries(parts)
+    return [whole] if parts == [text] else entries(parts, folder)
 
 
 def expand(files: Any) -> list[str]:

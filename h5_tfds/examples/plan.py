@@ -16,7 +16,7 @@ from h5_tfds.examples.layout import Layout
 from h5_tfds.examples.options import Name
 from h5_tfds.examples.schema import Block, Field, Schema, objects
 from h5_tfds.examples.values import Places
-from h5_tfds.hdf5.reading import Reading, Session
+from h5_tfds.hdf5.reading import Reading, Session, default_cache
 from h5_tfds.hdf5.selection import Pick
 from h5_tfds.hdf5.source import Source
 from h5_tfds.hdf5.types import BYTES, each_cell
@@ -53,7 +53,11 @@ def pieces(layout: Layout, rows: Pick) -> Iterator[Piece]:
         for run, start, stop in zip(runs, starts, starts[1:]):
             low, high = max(start, rows.start), min(stop, rows.stop)
             if low < high:
-                yield run, range(low - start, high - start), slice(low - rows.start, high - rows.start)
+                yield (
+                    run,
+                    range(low - start, high - start),
+                    slice(low - rows.start, high - rows.start),
+                )
         return
     places = rows.places if isinstance(rows, Shuffled) else np.argsort(rows, kind="stable")
     ordered = rows.ordered if isinstance(rows, Shuffled) else rows[places]
@@ -163,6 +167,13 @@ class Plan:
     def read(self, rows: Pick, session: Session) -> Block:
         return self.staged(self.read_stored(rows, session))
 
+    def blocks(self, staged: bool = True) -> Iterator[Block]:
+        """All examples in order, read ahead on threads."""
+        size, read = self.layout.block_bytes(), self.read if staged else self.read_stored
+        with Session(self.remote, default_cache()) as session:
+            spans = self.layout.blocks(range(len(self)), size)
+            yield from session.ahead(lambda rows: read(rows, session), spans, session.depth(size))
+
     def staged(self, block: Block) -> Block:
         for stage in self.stages:
             block = stage(block)
@@ -174,7 +185,7 @@ class Plan:
         """The examples, in the order given, before any stage."""
         count = len(rows)
         outs = [
-            session.empty((count, *f.shape), f.dtype) if f.dense else np.empty(count, BYTES)  # type: ignore[arg-type]
+            session.empty((count, *f.sizes), f.dtype) if f.dense else np.empty(count, BYTES)
             for f in self.fields
         ]
         segments = self.segments
@@ -196,7 +207,9 @@ class Plan:
             large = self.remote or self.layout.weights[0] * count > len(files) << 18
             session.each(read_file, files, most=None if large else 1)
         except MemoryError:
-            raise Error(f"{segments[0].source.name}: a block is past the limit of memory.") from None
+            raise Error(
+                f"{segments[0].source.name}: a block is past the limit of memory."
+            ) from None
         return Block(rows, {field.name: out for field, out in zip(self.fields, outs)})
 
 

@@ -27,7 +27,9 @@ _NOT_OBSERVED = ("action", "reward", "discount", INSTRUCTION, *_TERMINALS, *_END
 _INSTRUCTIONS = (INSTRUCTION, "instruction", "language", "task_description")
 
 
-def rlds_outline(options: Options, instruction: str | None = None, image_format: str = "png") -> Outline:
+def rlds_outline(
+    options: Options, instruction: str | None = None, image_format: str = "png"
+) -> Outline:
     if image_format not in ("png", "jpeg"):
         raise Error(f"image_format must be 'png' or 'jpeg', not {image_format!r}.")
     if options.window or options.axis not in (AUTOMATIC, None):
@@ -80,7 +82,11 @@ class _Arrangement:
         counts = [self._count(root) for root in roots]
         stepwise = self._stepwise(roots, counts)
         observed = any(_RENAMED.get(name[0], name[0]) == "observation" for name in stepwise)
-        names = {name: self._rlds_name(name, name in stepwise, observed) for r in roots for name in r.variables}
+        names = {
+            name: self._rlds_name(name, name in stepwise, observed)
+            for r in roots
+            for name in r.variables
+        }
         if len(set(names.values())) < len(names):
             raise Error(f"{roots[0]}: two datasets would get one RLDS name. Name them in `fields`.")
         pictures = self._pictures(roots, stepwise)
@@ -100,8 +106,12 @@ class _Arrangement:
         arrays = {n: v for n, v in root.variables.items() if v.values.shape and not v.constant}
         actions = [v for name, v in arrays.items() if _RENAMED.get(name[0], name[0]) == "action"]
         if not arrays:
-            raise Error(f"{root} holds no steps. Pass the `root` of the episodes, as 'data/demo_*'.")
-        return max(root.ends or actions or arrays.values(), key=lambda v: v.values.nbytes).values.shape[0]
+            raise Error(
+                f"{root} holds no steps. Pass the `root` of the episodes, as 'data/demo_*'."
+            )
+        return max(
+            root.ends or actions or arrays.values(), key=lambda v: v.values.nbytes
+        ).values.shape[0]
 
     def _stepwise(self, roots: list[Root], counts: list[int]) -> set[Name]:
         """What has a row for each step. One that nearly has, or has only at times, is an error."""
@@ -115,7 +125,9 @@ class _Arrangement:
                     odd[name] = root, size, count
         for name, (root, size, count) in odd.items():
             core = _RENAMED.get(name[0], name[0]) in ("observation", *_NOT_OBSERVED[:3])
-            fixed = len({r.variables[name].values.shape[0] for r in roots if name in r.variables}) == 1
+            fixed = (
+                len({r.variables[name].values.shape[0] for r in roots if name in r.variables}) == 1
+            )
             if core or (abs(size - count) == 1 and count > 8) or (name in stepwise and not fixed):
                 raise Error(
                     f"{root}: {root.variables[name].path} has {size} rows, but the episode has "
@@ -141,16 +153,24 @@ class _Arrangement:
 
     def _add_extras(self, root: Root, shared: set[Name]) -> None:
         attributes, problem, file, path = (
-            {name: v for name, v in found.items() if isinstance(v, Variable)} for found in root.extras
+            {name: v for name, v in found.items() if isinstance(v, Variable)}
+            for found in root.extras
         )
-        found = {("file_path",): file[("file",)], ("episode_id",): path[("root",)]}
+        found: dict[Name, Variable] = {
+            ("file_path",): file[("file",)],
+            ("episode_id",): path[("root",)],
+        }
         if self.flat:
             del found[("episode_id",)]
         for name in sorted(shared):
             found[(INSTRUCTION,) if name[0] in _INSTRUCTIONS else name] = attributes[name]
         for variable in problem.values():
             text = variable.values.load()
-            if text.dtype == BYTES and not text.shape and f'"{INSTRUCTION}"'.encode() in text.item():
+            if (
+                text.dtype == BYTES
+                and not text.shape
+                and f'"{INSTRUCTION}"'.encode() in text.item()
+            ):
                 variable.spec = FieldSpec(path=variable.path, json=INSTRUCTION)
                 found.setdefault((INSTRUCTION,), variable)
         for name, variable in found.items():
@@ -166,7 +186,9 @@ class _Arrangement:
         recorded = {(root.source, name) for root in roots for name in root.variables}
         for root, count in zip(roots, counts):
             for name, other in known.items():
-                vector = name[0] == STEPS and len(other.values.shape) == 2 and not other.spec.feature
+                vector = (
+                    name[0] == STEPS and len(other.values.shape) == 2 and not other.spec.feature
+                )
                 if vector and root.path != "/" and (root.source, name) not in recorded:
                     empty = np.empty((count, 0), other.values.element.dtype)
                     root.variables[name] = Variable(other.path, Held(empty))
@@ -233,7 +255,8 @@ class _Steps:
         flags = next((columns[STEPS, n] for n in _TERMINALS if (STEPS, n) in columns), None)
         last = [np.arange(count) == count - 1 for count in counts]
         terminal = [
-            is_last & bool(flags is not None and flags[i][-1:].any()) for i, is_last in enumerate(last)
+            is_last & bool(flags is not None and flags[i][-1:].any())
+            for i, is_last in enumerate(last)
         ]
         made: dict[str, Any] = {
             "is_first": (np.arange(count) == 0 for count in counts),
@@ -243,7 +266,8 @@ class _Steps:
             "reward": (np.zeros(count, np.float32) for count in counts),
             "action": (np.zeros((count, 0), np.float32) for count in counts),
             INSTRUCTION: (
-                np.repeat(columns[EPISODE, INSTRUCTION][i : i + 1], count) for i, count in enumerate(counts)
+                np.repeat(columns[EPISODE, INSTRUCTION][i : i + 1], count)
+                for i, count in enumerate(counts)
             ),
         }
         result = {}

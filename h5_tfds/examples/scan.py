@@ -21,7 +21,9 @@ _CHILD = (
 
 def scan(requests: list[Request]) -> list[Survey]:
     remote = locations.is_remote(requests[0].url)
-    count = min(limits.threads(remote), len(requests) // (_REMOTE_SHARE if remote else _LOCAL_SHARE))
+    count = min(
+        limits.threads(remote), len(requests) // (_REMOTE_SHARE if remote else _LOCAL_SHARE)
+    )
     if count < 2:
         return list(map(survey, requests))
     shares = [requests[i::count] for i in range(count)]

@@ -42,8 +42,13 @@ class Field:
         return not (self.ragged or self.steps or self.kind == "encoded")
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """Its shape, with 0 for what varies."""
+        return tuple(size or 0 for size in self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(size or 0 for size in self.shape) * self.dtype.itemsize
+        return math.prod(self.sizes) * self.dtype.itemsize
 
     def storable(self) -> "Field":
         """The nearest field that stock TFDS reads back exactly."""

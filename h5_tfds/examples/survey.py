@@ -66,7 +66,9 @@ class _Finder:
         named = any(isinstance(axis, str) and axis != AUTOMATIC for axis in axes)
         self.convention = conventions.of(top, self.options.decode, named)
         self.companions = {
-            position: _Finder(top.scope.open(top.scope.source(url)), request._replace(companions={}))
+            position: _Finder(
+                top.scope.open(top.scope.source(url)), request._replace(companions={})
+            )
             for position, url in request.companions.items()
         }
         self.attributes: dict[str, Any] | None = None
@@ -253,7 +255,9 @@ class _Finder:
             for member in dict.fromkeys(key[: len(rest)] for key in contents):
                 if len(member) == len(rest) and all(map(_fits, member, rest)):
                     matched = True
-                    inside = {k[len(rest) :]: v for k, v in contents.items() if k[: len(rest)] == member}
+                    inside = {
+                        k[len(rest) :]: v for k, v in contents.items() if k[: len(rest)] == member
+                    }
                     yield name + member, inside
         owner, at, pattern = path.rpartition("@")
         if matched or not at:
@@ -265,7 +269,10 @@ class _Finder:
                     names = fnmatch.filter(node.attribute_names(), pattern)
                 for attribute in names:
                     # `a/b@c` becomes `a/b_c`, since `a/b` may be a feature itself.
-                    yield (*name[:-1], "_".join((*name[-1:], attribute))), _attribute(node, attribute)
+                    yield (
+                        (*name[:-1], "_".join((*name[-1:], attribute))),
+                        _attribute(node, attribute),
+                    )
 
     def _match(
         self, node: Node | Broken, steps: Name, name: Name, path: str = ""
@@ -279,7 +286,9 @@ class _Finder:
             yield from self._match(node.parent or node, steps[1:], name[:-1])
         elif not isinstance(node, Group):
             yield name, node, steps
-        elif (child := node.child(steps[0])) is not None and not self.convention.is_placeholder(child):
+        elif (child := node.child(steps[0])) is not None and not self.convention.is_placeholder(
+            child
+        ):
             yield from self._match(child, steps[1:], (*name, steps[0]))
         elif steps[0] == "**":
             for inner in [node, *Walk().nodes(node)]:
@@ -322,7 +331,9 @@ class _Finder:
 def _attribute(node: Node, name: str) -> Found:
     path = f"{node.path}@{name}"
     return {
-        member: Broken(path, part) if isinstance(part, str) else Variable(path, Held(*part), None, True)
+        member: Broken(path, part)
+        if isinstance(part, str)
+        else Variable(path, Held(*part), None, True)
         for member, part in node.attribute_parts(name).items()
     }
 

@@ -91,7 +91,7 @@ class Array:
                 dataset = h5py.h5d.open(reading.file(self.source), self.path)
                 reading.shared[key] = dataset
             for piece, at in self._pieces(box):
-                view = out[(*at, ...)]
+                view = out[at] if at else out
                 target = np.zeros(view.shape, self.dtype)  # Unwritten parts may be left alone.
                 stored = wanted = h5py.h5s.ALL
                 if piece:

@@ -190,9 +190,9 @@ class Chunked(Array):
         offsets, sizes, masks = self._lookup(reading, numbers)
         ready = {}
         for i, (whole, _) in enumerate(wanted):
-            if cache and not whole:
-                if (hit := cache.get((self.source, self.path, numbers[i]))) is not None:
-                    ready[i], sizes[i] = hit, 0
+            hit = cache.get((self.source, self.path, numbers[i])) if cache and not whole else None
+            if hit is not None:
+                ready[i], sizes[i] = hit, 0
         stored = _fetch(reading.bytes(self.source), offsets, sizes)
         size, decoders = self.chunk_bytes, {m: filters.decoder(self.pipeline, m) for m in {*masks}}
         for i, (whole, target) in enumerate(wanted):

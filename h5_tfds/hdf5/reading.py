@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import os
 import threading
 import weakref
 from typing import Any, Self
@@ -95,6 +96,24 @@ def _recycle(reference: "weakref.ref[Session]", storage: np.ndarray) -> None:
 
 def default_cache() -> ChunkCache:
     return ChunkCache(limits.memory() // 16)
+
+
+class RandomAccess:
+    """Gives each of many small reads a session, all with one chunk cache."""
+
+    def __init__(self, remote: bool):
+        self._remote = remote
+        self._caches: dict[int, ChunkCache] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RandomAccess, (self._remote,)
+
+    def session(self) -> Session:
+        # A cache of each process's own: a fork may have copied its lock while it was held.
+        if (cache := self._caches.get(os.getpid())) is None:
+            cache = ChunkCache(limits.memory() // 3)
+            self._caches = {os.getpid(): cache}
+        return Session(self._remote, cache)
 
 
 class Reading:

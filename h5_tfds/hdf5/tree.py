@@ -1,6 +1,7 @@
 """Walking a file. Links are followed here, never by the library, so that each one is checked."""
 
 import contextlib
+import itertools
 import os
 import posixpath
 import re
@@ -220,7 +221,9 @@ class Group(Node):
             except Error as error:
                 return Broken(path, f"an external link; {error}", fatal=True)
             if node is None:
-                return Broken(path, f"an external link; its target {file}:{target} is missing", True)
+                return Broken(
+                    path, f"an external link; its target {file}:{target} is missing", True
+                )
         else:
             return Broken(path, "a user-defined link")
         if isinstance(node, Broken):
@@ -239,7 +242,7 @@ class Walk:
         self._seen: set[Any] = set()
         self._revisits = 0
 
-    def members(self, group: Group) -> Iterator[tuple[str, Node | Broken]]:
+    def members(self, group: Group, most: int | None = None) -> Iterator[tuple[str, Node | Broken]]:
         links = group.links()
         identity = (group.source, h5py.h5g.get_objinfo(group.id).objno)
         if identity in self._open:
@@ -253,7 +256,7 @@ class Walk:
             )
         self._seen.add(identity)
         self._open.add(identity)
-        for name, link in links.items():
+        for name, link in itertools.islice(links.items(), most):
             if (child := group.child(name, link)) is not None:
                 yield name, child
         self._open.remove(identity)

@@ -88,13 +88,29 @@ def _described(encoded: bytes) -> StoredType:
     dtype, leaves = _parts(stored, (), refused, 0)
     if dtype is None:
         return StoredType(encoded, None, (), tuple(refused), False, None)
-    # The dtype can hide the stored type (12 bits in an int16, text padded with spaces).
-    direct = not dtype.hasobject and stored == h5t.py_create(dtype, logical=True)
-    in_memory = stored if stored.get_class() == h5t.OPAQUE else h5t.py_create(dtype)
+    direct = not dtype.hasobject and _is_laid_out_as(stored, dtype)
+    in_memory = stored if direct else h5t.py_create(dtype)
     if dtype.subdtype:  # NumPy would fold an array type into the shape of whatever holds it.
         dtype = np.dtype([("cell", dtype)])
         leaves = [leaf._replace(wrapped=True) for leaf in leaves]
     return StoredType(encoded, dtype, tuple(leaves), tuple(refused), direct, in_memory)
+
+
+def _is_laid_out_as(stored: Any, dtype: np.dtype) -> bool:
+    """A dtype can hide the stored type: 12 bits in an int16, or text padded with spaces."""
+    kind = stored.get_class()
+    if kind == h5t.OPAQUE or stored.get_size() != dtype.itemsize:
+        return stored.get_size() == dtype.itemsize
+    if kind == h5t.ARRAY and stored.get_super().get_class() != h5t.ARRAY:
+        return _is_laid_out_as(stored.get_super(), dtype.base)
+    if not dtype.fields:
+        return stored == h5t.py_create(dtype, logical=True)
+    members = {_text(stored.get_member_name(i)): i for i in range(stored.get_nmembers())}
+    return all(
+        stored.get_member_offset(members[name]) == offset
+        and _is_laid_out_as(stored.get_member_type(members[name]), own)
+        for name, (own, offset, *_) in dtype.fields.items()
+    )
 
 
 class _Refused(Exception):
@@ -163,8 +179,11 @@ def _simple(stored: Any) -> tuple[np.dtype, Leaf]:
     kind, size = stored.get_class(), stored.get_size()
     if kind == h5t.TIME:
         raise _Refused("the HDF5 time type, which NumPy cannot hold")
-    if kind == h5t.REFERENCE and stored != h5t.STD_REF_OBJ:
-        raise _Refused("region references, which are selections and not values")
+    if kind == h5t.REFERENCE:
+        if stored.encode() != h5t.STD_REF_OBJ.encode():
+            raise _Refused("region references, which are selections and not values")
+        note = "the path of the referent"
+        return h5py.ref_dtype, Leaf(Element(BYTES), _reference_paths, note=note)
     if kind == h5t.INTEGER and size in (3, 5, 6, 7):
         dtype = np.dtype(f"{'i' if stored.get_sign() else 'u'}{4 if size == 3 else 8}")
         return dtype, Leaf(Element(dtype))
@@ -172,8 +191,6 @@ def _simple(stored: Any) -> tuple[np.dtype, Leaf]:
         dtype = stored.dtype
     except (TypeError, ValueError, KeyError):
         raise _Refused(f"a {8 * size}-bit type that NumPy cannot hold exactly") from None
-    if kind == h5t.REFERENCE:
-        return dtype, Leaf(Element(BYTES), _reference_paths, note="the path of the referent")
     if kind == h5t.STRING or dtype.kind == "S":
         return dtype, Leaf(Element(BYTES), _strings)
     if dtype.kind in "Mm":

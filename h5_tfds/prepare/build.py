@@ -20,7 +20,7 @@ from h5_tfds.examples.plan import Plan
 from h5_tfds.hdf5.reading import Session
 from h5_tfds.hdf5.source import Source
 from h5_tfds.prepare import runners, shuffle, statistics, tasks
-from h5_tfds.prepare.staging import Staging, locked
+from h5_tfds.prepare.staging import FAILURE, Staging, locked
 from h5_tfds.prepare.tasks import Receipt, Task
 from h5_tfds.records import codec, manifest
 from h5_tfds.records.manifest import Manifest
@@ -39,9 +39,15 @@ class Sharding:
         """Shards of about equal bytes, on chunk boundaries wherever those lie near enough."""
         rows, size = range(len(plan)), stored_bytes(plan)
         if self.count and self.count > len(rows):
-            raise Error(f"num_shards={self.count} is more than the {len(rows)} examples of {split!r}.")
+            raise Error(
+                f"num_shards={self.count} is more than the {len(rows)} examples of {split!r}."
+            )
         # Edges move by up to an eighth of a shard, which the largest size allows for.
-        count = max(min(size // max(1, self.least_bytes), 1024), math.ceil(size / (0.8 * self.most_bytes)), 1)
+        count = max(
+            min(size // max(1, self.least_bytes), 1024),
+            math.ceil(size / (0.8 * self.most_bytes)),
+            1,
+        )
         count = self.count or min(int(count), len(rows))
         share = plan.layout.nbytes(rows) / count
         roomy = size / count * 2 <= self.most_bytes or self.count
@@ -71,9 +77,16 @@ class Build:
     def run(self) -> None:
         shards = {split: self.sharding.cut(plan, split) for split, plan in self.plans.items()}
         # All that decides the bytes of a task's files, so that only a like build resumes them.
-        key = [self.draft.fingerprint, self.draft.file_formats, limits.memory(), shuffle.BUCKET_BYTES]
+        key = [
+            self.draft.fingerprint,
+            self.draft.file_formats,
+            limits.memory(),
+            shuffle.BUCKET_BYTES,
+        ]
         key += [[rows.stop for rows in found] for found in shards.values()]
-        staging = Staging.of(self.data_dir, self.target, xxhash.xxh3_64_hexdigest(repr(key).encode()))
+        staging = Staging.of(
+            self.data_dir, self.target, xxhash.xxh3_64_hexdigest(repr(key).encode())
+        )
         with locked(staging.home) as held:
             if self.is_done():
                 return
@@ -106,11 +119,16 @@ class Build:
     def _run(self, staging: Staging, shards: dict[str, list[range]]) -> None:
         with Session() as session:
             reads = {
-                split: [tasks.Rows(plan.part(rows, session), rows.start, len(plan)) for rows in shards[split]]
+                split: [
+                    tasks.Rows(plan.part(rows, session), rows.start, len(plan))
+                    for rows in shards[split]
+                ]
                 for split, plan in self.plans.items()
             }
         if self.seed is None:
-            inputs = {split: [(len(rows.plan), rows) for rows in found] for split, found in reads.items()}
+            inputs = {
+                split: [(len(rows.plan), rows) for rows in found] for split, found in reads.items()
+            }
             read = written = self._write_shards(staging, inputs)
         else:
             read, gathers = self._spill(staging, reads)
@@ -134,10 +152,14 @@ class Build:
         for split, found in inputs.items():
             for i, (count, input) in enumerate(found):
                 names = {
-                    file_format: manifest.shard_name(self.draft.dataset, split, file_format, i, len(found))
+                    file_format: manifest.shard_name(
+                        self.draft.dataset, split, file_format, i, len(found)
+                    )
                     for file_format in self.draft.file_formats
                 }
-                todo[split].append(self._task(f"{split}.shard.{i}", count, input, tasks.Shard(names, indexed)))
+                todo[split].append(
+                    self._task(f"{split}.shard.{i}", count, input, tasks.Shard(names, indexed))
+                )
         return self._complete(staging, todo, f"Preparing {self.draft.dataset}")
 
     def _spill(
@@ -154,7 +176,12 @@ class Build:
             spans[split] = span = range(0, count, fine * factor)
             permutation = shuffle.Permutation(count, f"{self.seed} {split}")
             todo[split] = [
-                self._task(name := f"{split}.spill.{i}", len(rows.plan), rows, shuffle.Spill(name, span, permutation))
+                self._task(
+                    name := f"{split}.spill.{i}",
+                    len(rows.plan),
+                    rows,
+                    shuffle.Spill(name, span, permutation),
+                )
                 for i, rows in enumerate(reads[split])
             ]
         read = self._complete(staging, todo, "Shuffling")
@@ -164,7 +191,9 @@ class Build:
             for i, start in enumerate(span if span.step > widths[split] else ()):
                 name, part = f"{split}.refined.{i}", range(start, min(start + span.step, span.stop))
                 spill = shuffle.Spill(name, part[:: widths[split]], None)
-                refining[name] = [self._task(name, len(part), shuffle.Gather((split,), part, False), spill)]
+                refining[name] = [
+                    self._task(name, len(part), shuffle.Gather((split,), part, False), spill)
+                ]
         for name, receipts in self._complete(staging, refining, "Shuffling further").items():
             shuffle.list_spill(staging, name, refining[name][0].output.span, receipts)  # type: ignore[attr-defined]
         gathers: dict[str, list] = {split: [] for split in spans}
@@ -177,13 +206,15 @@ class Build:
                 gathers[split].append((len(part), shuffle.Gather(listings, part, True)))
         return read, gathers
 
-    def _complete(self, staging: Staging, todo: dict[str, list[Task]], title: str) -> dict[str, list[Receipt]]:
+    def _complete(
+        self, staging: Staging, todo: dict[str, list[Task]], title: str
+    ) -> dict[str, list[Receipt]]:
         """Runs the tasks that no earlier attempt finished. The receipts are the only proof."""
         every = [task for found in todo.values() for task in found]
         receipts = _receipts(staging, every)
         if left := [task for task in every if task.name not in receipts]:
             with contextlib.suppress(MissingFile), locations.reaching(staging.home):
-                staging.store.rm_file(staging.url(runners.FAILURE))
+                staging.store.rm_file(staging.url(FAILURE))
             total = sum(task.count for task in every)
             done = total - sum(task.count for task in left)
             with tqdm.tqdm(desc=title, total=total, initial=done, unit=" examples") as bar:
@@ -196,18 +227,28 @@ class Build:
             )
         return {key: [receipts[task.name] for task in found] for key, found in todo.items()}
 
-    def _publish(self, staging: Staging, read: dict[str, list[Receipt]], written: dict[str, list[Receipt]]) -> None:
+    def _publish(
+        self, staging: Staging, read: dict[str, list[Receipt]], written: dict[str, list[Receipt]]
+    ) -> None:
         schema = self.draft.schema
         lengths = {split: [r["count"] for r in found] for split, found in written.items()}
         if empty := [split for split, counts in lengths.items() if not any(counts)]:
             raise Error(f"`transform` drops every example of the split {empty[0]!r}.")
-        summaries = {s: statistics.merge((r["statistics"] for r in found), schema) for s, found in read.items()}
+        summaries = {
+            s: statistics.merge((r["statistics"] for r in found), schema)
+            for s, found in read.items()
+        }
         result = dataclasses.replace(
             self.draft,
             created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
-            digests={s: digest.written(self.plans[s], (r["digests"] for r in found)) for s, found in read.items()},
+            digests={
+                s: digest.written(self.plans[s], (r["digests"] for r in found))
+                for s, found in read.items()
+            },
             shard_lengths=lengths,
-            files={n: c for found in written.values() for r in found for n, c in r["files"].items()},
+            files={
+                n: c for found in written.values() for r in found for n, c in r["files"].items()
+            },
         )
         documents = self.documents(result)
         documents[manifest.STATISTICS] = json.dumps(
@@ -219,7 +260,9 @@ class Build:
         result.files.update({name: tasks.checksum([data]) for name, data in documents.items()})
         documents[manifest.NAME] = result.dumps()
         staging.publish(f"{self.data_dir}/{self.target}", result, documents)
-        keys = {key for found in summaries.values() for key in statistics.sorted_labels(schema, found)}
+        keys = {
+            key for found in summaries.values() for key in statistics.sorted_labels(schema, found)
+        }
         if keys and self.seed is None:
             _log.warning(
                 f"The examples are sorted by {listed(sorted(keys))}, and stock TFDS shuffles only "

@@ -11,13 +11,12 @@ from typing import Any
 from h5_tfds import limits
 from h5_tfds.errors import Error, StorageError
 from h5_tfds.hdf5.reading import Session, default_cache
-from h5_tfds.prepare.staging import Staging
+from h5_tfds.prepare.staging import FAILURE, Staging
 from h5_tfds.prepare.tasks import Run, Task
 from h5_tfds.records import manifest
 
 Progress = Callable[[int], Any]
 Runner = Callable[[Sequence[Task], Staging, Progress], None]
-FAILURE = "failure.json"
 
 
 def on_threads(tasks: Sequence[Task], staging: Staging, progress: Progress) -> None:
@@ -25,7 +24,9 @@ def on_threads(tasks: Sequence[Task], staging: Staging, progress: Progress) -> N
         # Many threads help one task more than they help many: memory then stays bounded.
         most = max(1, min(limits.threads(), limits.memory() // max(t.footprint for t in tasks)))
         alone = min(len(tasks), most) < session.threads
-        session.each(lambda task: task(Run(staging, session, alone, progress)), tasks, 1 if alone else most)
+        session.each(
+            lambda task: task(Run(staging, session, alone, progress)), tasks, 1 if alone else most
+        )
 
 
 @dataclasses.dataclass(frozen=True)

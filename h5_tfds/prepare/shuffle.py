@@ -76,7 +76,13 @@ class Spill:
         with run.staging.writing(f"spill/{name}") as path, open(path, "wb") as file:
             file.write(np.stack((starts, edges), axis=1).tobytes())
             for low, high, first, last in zip(edges, edges[1:], data_edges, data_edges[1:]):
-                file.writelines((numbers[low:high].data, records.sizes[low:high].data, records.data[first:last].data))
+                file.writelines(
+                    (
+                        numbers[low:high].data,
+                        records.sizes[low:high].data,
+                        records.data[first:last].data,
+                    )
+                )
             return file.tell()
 
 
@@ -105,13 +111,19 @@ class Gather:
     def batches(self, run: Run) -> Iterator[Batch]:
         for listing in self.listings:
             found = manifest.read_json(run.staging.url(f"spill/{listing}.json")) or {}
-            span, sources = range(*found["span"]), {}
+            span = range(*found["span"])
+            sources: dict[str, Source] = {}
             for bucket, start in enumerate(span):
-                low, high = max(start, self.positions.start), min(start + span.step, span.stop, self.positions.stop)
+                low, high = (
+                    max(start, self.positions.start),
+                    min(start + span.step, span.stop, self.positions.stop),
+                )
                 if low >= high:
                     continue
 
-                def piece(name: str, bucket: int = bucket, sources: dict[str, Source] = sources) -> Batch:
+                def piece(
+                    name: str, bucket: int = bucket, sources: dict[str, Source] = sources
+                ) -> Batch:
                     if name not in sources:
                         sources[name] = Source.at(run.staging.url(f"spill/{name}"))
                     return _piece(sources[name], bucket)

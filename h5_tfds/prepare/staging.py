@@ -21,7 +21,8 @@ from h5_tfds.errors import Error, MissingFile, StorageError
 from h5_tfds.records import manifest
 from h5_tfds.workers import Workers
 
-FOLDER, LOCK, MARKER = ".h5_tfds", "lock", "build.json"
+FOLDER, LOCK, MARKER, FAILURE = ".h5_tfds", "lock", "build.json", "failure.json"
+PARTS = ("dataset", "receipts", "spill", "partial")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Staging:
         if not locations.is_remote(self.home):
             with locations.reaching(self.home):
                 shutil.rmtree(self.url("partial"), ignore_errors=True)
-                for folder in ("dataset", "receipts", "spill", "partial"):
+                for folder in PARTS:
                     os.makedirs(self.url(folder), exist_ok=True)
         self.put(MARKER, json.dumps({"format": manifest.FORMAT, "target": target}).encode())
 
@@ -54,7 +55,9 @@ class Staging:
     def writing(self, name: str) -> Iterator[str]:
         """A local path whose content takes the name only if it is written to the end."""
         remote = locations.is_remote(self.home)
-        path = os.path.join(tempfile.gettempdir() if remote else self.url("partial"), uuid.uuid4().hex)
+        path = os.path.join(
+            tempfile.gettempdir() if remote else self.url("partial"), uuid.uuid4().hex
+        )
         try:
             with locations.reaching(path if remote else self.url(name)):
                 if remote:  # The temporary folder is shared with other users.
@@ -117,7 +120,9 @@ class Staging:
         """A store has no locks, but only one of two builds can create the manifest."""
         with contextlib.suppress(FileExistsError):
             if manifest.NAME not in before:
-                return self.store.pipe_file(f"{target}/{manifest.NAME}", result.dumps(), mode="create")
+                return self.store.pipe_file(
+                    f"{target}/{manifest.NAME}", result.dumps(), mode="create"
+                )
         other = manifest.Manifest.read(target)
         if other and other.fingerprint != result.fingerprint:
             same = other.fields == result.fields and other.in_file_order == result.in_file_order

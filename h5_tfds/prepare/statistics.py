@@ -50,31 +50,41 @@ def _every(size: int, wanted: int) -> int:
     return step
 
 
+def _ends(values: np.ndarray) -> tuple[Any, Any]:
+    return (values.min(), values.max()) if len(values) else (0, 0)
+
+
 def _of_column(field: Field, column: np.ndarray, share: int) -> dict[str, Any]:
     arrays = _arrays(column) or [np.empty(0, field.dtype)]
     size = sum(array.size for array in arrays)
     large = size > _LARGE * len(column) and len(field.shape) > field.steps and size > 4 * _SAMPLE
-    parts = [a.ravel()[:: _every(a.size, 1 + a.size * _SAMPLE // size) if large else 1] for a in arrays]
+    parts = [
+        a.ravel()[:: _every(a.size, 1 + a.size * _SAMPLE // size) if large else 1] for a in arrays
+    ]
     values = np.concatenate(parts) if len(parts) > 1 or large else parts[0]
     values = abs(values) if values.dtype.kind == "c" else values
     found: dict[str, Any] = {"sampled": large, "nan": 0, "infinite": 0}
-    low, high = (values.min(), values.max()) if len(values) else (0, 0)
+    low, high = _ends(values)
     if not (np.isfinite(low) and np.isfinite(high)):
         found["nan"], found["infinite"] = int(np.isnan(values).sum()), int(np.isinf(values).sum())
         values = values[np.isfinite(values)]
-        low, high = (values.min(), values.max()) if len(values) else (0, 0)
+        low, high = _ends(values)
     if not len(values):
         return found | {"count": 0}
     mean = values.mean(dtype=np.float64)
     deviations = np.subtract(values, mean, dtype=np.float64)
-    found |= {"count": len(values), "min": low.item(), "max": high.item(), "mean": float(mean)}  # type: ignore[attr-defined]
+    found |= {"count": len(values), "min": low.item(), "max": high.item(), "mean": float(mean)}
     found["squares"] = float(np.einsum("i,i", deviations, deviations))
     found["sample"] = values[:: _every(len(values), share)][: 2 * share].astype(float).tolist()
     single = all(size == 1 for size in field.shape[field.steps :])
     countable = values.dtype.kind in "biu" and single and int(high) - int(low) < _MOST_CLASSES
     if field.kind == "label" or countable:
-        counts = np.bincount((values - low if values.itemsize == 8 else values.astype(int) - int(low)).astype(int))
-        found["classes"] = {str(int(low) + i): int(counts[i]) for i in np.flatnonzero(counts).tolist()}
+        counts = np.bincount(
+            (values - low if values.itemsize == 8 else values.astype(int) - int(low)).astype(int)
+        )
+        found["classes"] = {
+            str(int(low) + i): int(counts[i]) for i in np.flatnonzero(counts).tolist()
+        }
         found["changes"] = int(np.count_nonzero(values[1:] != values[:-1]))
     return found
 
@@ -100,7 +110,11 @@ def _merged(a: dict[str, Any], b: dict[str, Any], is_label: bool) -> dict[str, A
     both["squares"] = a["squares"] + b["squares"] + between
     both["sample"] = a["sample"]
     both["sample"] += b["sample"]
-    if "classes" in a and "classes" in b and (is_label or both["max"] - both["min"] < _MOST_CLASSES):
+    if (
+        "classes" in a
+        and "classes" in b
+        and (is_label or both["max"] - both["min"] < _MOST_CLASSES)
+    ):
         both["classes"] = collections.Counter(a["classes"]) + collections.Counter(b["classes"])
         both["changes"] = a["changes"] + b["changes"]
     return both
@@ -115,7 +129,9 @@ def finished(summary: Summary) -> Summary:
             numbers["std"] = math.sqrt(found["squares"] / found["count"])
             own |= {name: jsonable(value) for name, value in numbers.items()}
             if "classes" in found:
-                own["classes"] = dict(sorted(found["classes"].items(), key=lambda pair: int(pair[0])))
+                own["classes"] = dict(
+                    sorted(found["classes"].items(), key=lambda pair: int(pair[0]))
+                )
             else:
                 own["histogram"] = _histogram(found)
     return result
@@ -135,7 +151,7 @@ def sorted_labels(schema: Schema, summary: Summary) -> list[str]:
         for field in schema
         if (field.kind == "label" or re.search(r"label|class|target|(^|_)y$", field.key, re.I))
         and not field.steps
-        and 1 < (classes := len((found := summary.get(field.key, {})).get("classes", ())))
+        and (classes := len((found := summary.get(field.key, {})).get("classes", ()))) > 1
         and found["changes"] < classes <= found["count"] / 4
     ]
 
@@ -168,7 +184,9 @@ def _preview(field: Field, column: np.ndarray) -> dict[str, Any] | None:
         return None
     lines = items[0].reshape(shape[0], -1).T[:_PREVIEWS] if len(shape) > 1 else items
     points = (np.real(line[:: math.ceil(len(line) / 96) or 1]).astype(float) for line in lines)
-    return {"curves": [[float(f"{v:.5g}") if math.isfinite(v) else None for v in p] for p in points]}
+    return {
+        "curves": [[float(f"{v:.5g}") if math.isfinite(v) else None for v in p] for p in points]
+    }
 
 
 def _thumbnail(item: Any) -> str:

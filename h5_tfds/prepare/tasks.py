@@ -83,7 +83,9 @@ class Rows:
 
         # Blocks are cut by what they hold alone, never by the threads at hand.
         weight = float(plan.layout.weights.mean())
-        size = plan.layout.block_bytes(int((4 << 20) * weight / (weight + codec.overhead(plan.schema))))
+        size = plan.layout.block_bytes(
+            int((4 << 20) * weight / (weight + codec.overhead(plan.schema)))
+        )
         blocks = plan.layout.blocks(range(len(plan)), size)
         digests: digest.Digests = collections.Counter()
         summary: statistics.Summary = {}
@@ -117,7 +119,10 @@ class Shard:
                 count += len(records.sizes)
                 sizes += [records.sizes] * self.indexed
         if self.indexed and "tfrecord" in self.names:
-            name, edges = manifest.index_name(self.names["tfrecord"]), np.concatenate(sizes).cumsum()
+            name, edges = (
+                manifest.index_name(self.names["tfrecord"]),
+                np.concatenate(sizes).cumsum(),
+            )
             run.staging.put(f"dataset/{name}", edges.tobytes())
             files[name] = checksum([edges.tobytes()])
         run.receipt["count"] = count
@@ -141,7 +146,7 @@ def _tfrecord(path: str, found: dict[str, Any]) -> Iterator[Callable[[Records], 
     with open(path, "wb") as file:
 
         def write(records: Records) -> None:
-            state.update(records.data)
+            state.update(records.data.data)
             file.write(records.data.data)
 
         yield write

@@ -60,7 +60,7 @@ def _template(schema: Schema) -> _Template:
             others.append(field)
             continue
         width = wire.varint_width(field.dtype) if form(field).encoding == "none" else 0
-        size = math.prod(field.shape) * (width or field.dtype.itemsize)  # type: ignore[arg-type]
+        size = math.prod(field.sizes) * (width or field.dtype.itemsize)
         feature = _nested(_INT64_LIST if width else _BYTES_LIST, _nested(b"\x0a", b"", size), size)
         prefix += _nested(b"\x0a", _key(field.key) + _nested(b"\x12", feature, size), size)
         fixed.append(_Fixed(field, len(prefix), size, width))
@@ -112,7 +112,9 @@ def encode(schema: Schema, block: Block, session: Session) -> Records:
         for low, high in zip(edges[::2], edges[1::2]):
             rows[:, low:high] = template[low:high]
         for slot, payload in payloads:
-            wire.copy_runs(rows[:, slot.offset : slot.offset + slot.size], payload[start : start + step])
+            wire.copy_runs(
+                rows[:, slot.offset : slot.offset + slot.size], payload[start : start + step]
+            )
     if not others:
         return Records(matrix.reshape(-1), sizes).sealed()
     matrix[:, :HEAD], matrix[:, HEAD + 1 : HEAD + 1 + _LENGTH] = frames, lengths
@@ -202,7 +204,7 @@ def _flattened(value: Any, lead: int) -> tuple[Any, list[list[int]]]:
     return items, lengths
 
 
-def _raw(array: np.ndarray) -> np.ndarray:
+def _raw(array: np.ndarray) -> Any:
     return array.ravel().view(np.uint8)
 
 
@@ -231,7 +233,9 @@ def _number_list(arrays: list[np.ndarray]) -> tuple[bytes, bool, list[Any]]:
 def decodable(schema: Schema) -> bool:
     """Whether `decode` can do without TFDS's parser: each feature is one payload."""
     return all(
-        field.plain and field.kind == "tensor" and (form(field).encoding == "bytes" or not field.shape)
+        field.plain
+        and field.kind == "tensor"
+        and (form(field).encoding == "bytes" or not field.shape)
         for field in _template(schema).others
     )
 
@@ -245,7 +249,7 @@ def decode(
     assert matrix is not None
     for field, offset, size, width in fixed:
         if field.name in names:
-            out = columns[field.name] = session.empty((count, *field.shape), field.dtype)  # type: ignore[arg-type]
+            out = columns[field.name] = session.empty((count, *field.sizes), field.dtype)
             payload = matrix[:, offset : offset + size]
             if width:
                 numbers = wire.from_padded_varints(payload.reshape(count, -1, width))

@@ -41,7 +41,9 @@ class Manifest:
         return [shard_name(self.dataset, split, file_format, i, count) for i in range(count)]
 
     def split_bytes(self, split: str) -> int:
-        return sum(self.files[name]["size"] for name in self.shard_names(split, self.file_formats[0]))
+        return sum(
+            self.files[name]["size"] for name in self.shard_names(split, self.file_formats[0])
+        )
 
     def dumps(self) -> bytes:
         return json.dumps(vars(self), indent=1).encode()
@@ -52,7 +54,9 @@ class Manifest:
             return None
         where = f"{locations.public(folder)}/{NAME}"
         if stored.get("format") != FORMAT:
-            raise Error(f"{where} has format {stored.get('format')!r}; this release reads {FORMAT}.")
+            raise Error(
+                f"{where} has format {stored.get('format')!r}; this release reads {FORMAT}."
+            )
         try:
             return cls(**stored)
         except TypeError as error:
@@ -99,7 +103,9 @@ def metadata_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 def value_changes(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> list[str]:
     """Files pair up by their order, so copies under other names are the same."""
-    counts = [{split: f"{len(files)} files" for split, files in side.items()} for side in (old, new)]
+    counts = [
+        {split: f"{len(files)} files" for split, files in side.items()} for side in (old, new)
+    ]
     return changes("split", *counts) + [
         f"split {split}: the values in {name} differ from those of {earlier}"
         for split in new

@@ -42,7 +42,9 @@ class Shards:
 
     @classmethod
     def of(cls, folder: str, stored: manifest.Manifest, file_format: str) -> "Shards":
-        names = [n for split in stored.shard_lengths for n in stored.shard_names(split, file_format)]
+        names = [
+            n for split in stored.shard_lengths for n in stored.shard_names(split, file_format)
+        ]
         sizes = [stored.files[name]["size"] for name in names]
         counts = [count for lengths in stored.shard_lengths.values() for count in lengths]
         layout = Layout.of([(n, size / max(1, n), 1, 0) for n, size in zip(counts, sizes)])
@@ -116,7 +118,9 @@ class Shards:
                 raise self._damaged(manifest.index_name(self.names[run]))
             data = session.empty((int((stops - starts).sum()),), _UINT8)
             breaks = np.flatnonzero(starts[1:] != stops[:-1])
-            spans = zip(starts[np.append(0, breaks + 1)].tolist(), stops[np.append(breaks, -1)].tolist())
+            spans = zip(
+                starts[np.append(0, breaks + 1)].tolist(), stops[np.append(breaks, -1)].tolist()
+            )
             shard = _as_array(source, (source.size,), _UINT8).array
             shard.fill_spans(reading, shard.whole, 0, list(spans), data)
         return Records(data, stops - starts)

@@ -28,7 +28,7 @@ def varint_width(dtype: np.dtype) -> int:
 
 
 def padded_varints(values: np.ndarray, width: int) -> np.ndarray:
-    """Varints that all take `width` bytes, on a new last axis. Both protobuf parsers accept them."""
+    """Varints that all take `width` bytes, on a new last axis. Both parsers accept them."""
     numbers = values.astype(np.int64).view(_U)
     words = np.empty((*values.shape, 2 if width > 8 else 1), _U)
     low = numbers & _U((1 << 56) - 1)
@@ -126,7 +126,9 @@ class Records(NamedTuple):
     def sealed(self) -> "Records":
         """With each record's checksum filled in."""
         if len(self.sizes):
-            _at_every_byte(self.data, TAIL)[np.cumsum(self.sizes) - TAIL] = self._checksums().view("V4")
+            _at_every_byte(self.data, TAIL)[np.cumsum(self.sizes) - TAIL] = self._checksums().view(
+                "V4"
+            )
         return self
 
     def is_intact(self) -> bool:

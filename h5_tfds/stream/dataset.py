@@ -18,6 +18,7 @@ from h5_tfds.hdf5.types import BYTES
 from h5_tfds.records.shards import Examples, read_records
 from h5_tfds.stream import order
 from h5_tfds.stream.source import check_none_dropped
+from h5_tfds.workers import exact_floats
 
 Arrays = list[np.ndarray]
 _ID = Field(("tfds_id",), BYTES, ())
@@ -42,15 +43,20 @@ class Stream:
     def fields(self) -> tuple[Field, ...]:
         return ((_RECORD,) if self.parse else self.examples.schema) + ((_ID,) if self.ids else ())
 
+    @property
+    def specs(self) -> list[tf.TensorSpec]:
+        return [spec for field in self.fields for spec in _specs(field)]
+
     def dataset(self, batch_size: int | None) -> tf.data.Dataset:
-        fields = self.fields
-        specs = [spec for field in fields for spec in _specs(field)]
-        blocks = generated(self._epochs(), specs)
-        blocks = blocks.repeat() if self.repeat else blocks
+        blocks = generated(self._epochs(), self.specs)
+        return self.unpacked(blocks.repeat() if self.repeat else blocks, batch_size)
+
+    def unpacked(self, blocks: tf.data.Dataset, batch_size: int | None) -> tf.data.Dataset:
+        """Examples or batches, from a dataset of what `arrays` gives."""
         if self.parse:
             parsers = self.parsers or limits.threads()
             examples = blocks.unbatch().map(self._parsed, parsers, deterministic=True)
-        elif all(field.dense for field in fields):
+        elif all(field.dense for field in self.fields):
             blocks = blocks.map(lambda *columns: self._example(columns))
             return blocks.rebatch(batch_size) if batch_size else blocks.unbatch()
         else:
@@ -74,7 +80,7 @@ class Stream:
         def example(*row: Any) -> Any:
             return self._example(
                 [
-                    own if flat is None else _restored(flat, *own, field)
+                    own if flat is None else _restored(field, flat, *own)
                     for field, flat, own in zip(self.fields, flats, row)
                 ]
             )
@@ -96,14 +102,15 @@ class Stream:
                 items = (rows for span in self.spans for rows in layout.blocks(span, size))
             with Session(remote, default_cache()) as session:
                 depth = min(session.depth(size), 2) if self.shuffle else session.depth(size)
-                for arrays in session.ahead(lambda item: self._read(item, session), items, depth):
+                for arrays in session.ahead(lambda item: self.arrays(item, session), items, depth):
                     if len(arrays[-1]):
                         yield arrays
 
         return epoch
 
-    def _read(self, item: Any, session: Session) -> Arrays:
-        wanted = item if isinstance(item, range) else order.window_rows(*item)
+    def arrays(self, item: Any, session: Session) -> Arrays:
+        """A block as arrays that fit `specs`. `item` is example numbers, or a shuffled window."""
+        wanted = item if not isinstance(item, tuple) else order.window_rows(*item)
         if self.parse:
             rows, records = read_records(self.examples, wanted, session)
             arrays = [objects(records.payloads())]
@@ -145,24 +152,34 @@ def generated(make: Callable[[], Iterator[Arrays]], specs: list[tf.TensorSpec]) 
             waiting.pop(number, None)
 
     def exchange(ticket: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        dtypes = [spec.dtype for spec in specs]
-        tensors = tf.numpy_function(lambda number: waiting.pop(int(number)), [ticket], dtypes)
-        tensors = tf.nest.flatten(tensors)
-        for tensor, spec in zip(tensors, specs):
-            tensor.set_shape(spec.shape)
-        return tuple(tensors)
+        return from_numpy(lambda number: waiting.pop(int(number)), [ticket], specs)
 
     signature = tf.TensorSpec((), tf.int64)
     return tf.data.Dataset.from_generator(tickets, output_signature=signature).map(exchange)
 
 
-def padded(examples: tf.data.Dataset, batch_size: int) -> tf.data.Dataset:
+def from_numpy(
+    function: Callable[..., Arrays], inputs: Sequence[Any], specs: Sequence[tf.TensorSpec]
+) -> tuple[tf.Tensor, ...]:
+    def exactly(*values: Any) -> Arrays:
+        with exact_floats():
+            return function(*values)
+
+    tensors = tf.nest.flatten(tf.numpy_function(exactly, inputs, [spec.dtype for spec in specs]))
+    for tensor, spec in zip(tensors, specs):
+        tensor.set_shape(spec.shape)
+    return tuple(tensors)
+
+
+def padded(
+    examples: tf.data.Dataset, batch_size: int, drop_remainder: bool = False
+) -> tf.data.Dataset:
     specs = tf.nest.flatten(examples.element_spec)
     if any(isinstance(spec, tf.data.DatasetSpec) for spec in specs):
         raise Error("Examples that hold a nested dataset cannot be batched. Batch its elements.")
     if any(isinstance(spec, tf.RaggedTensorSpec) for spec in specs):
-        return examples.ragged_batch(batch_size)
-    return examples.padded_batch(batch_size)
+        return examples.ragged_batch(batch_size, drop_remainder)
+    return examples.padded_batch(batch_size, drop_remainder=drop_remainder)
 
 
 def tf_dtype(dtype: np.dtype) -> tf.DType:
@@ -190,7 +207,7 @@ def _arrays(field: Field, column: np.ndarray, session: Session) -> Arrays:
     return [flat, sizes.cumsum(axis=0) - sizes, sizes, shapes]
 
 
-def _restored(flat: Any, start: Any, size: Any, shape: Any, field: Field) -> tf.Tensor:
+def _restored(field: Field, flat: Any, start: Any, size: Any, shape: Any) -> tf.Tensor:
     value = tf.reshape(tf.slice(flat, start, size), shape)
     value.set_shape(field.shape)
     return value

@@ -2,15 +2,13 @@
 
 import dataclasses
 import operator
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from h5_tfds import limits
 from h5_tfds.errors import Error, OutOfRange
-from h5_tfds.hdf5.reading import ChunkCache, Session
+from h5_tfds.hdf5.reading import RandomAccess
 from h5_tfds.hdf5.selection import Pick
 from h5_tfds.records.shards import Examples, read_records
 
@@ -36,10 +34,7 @@ class ExampleSource:
         self._ends = np.cumsum([len(span) for span in self.spans])
         self._shifts = np.array([span.stop for span in self.spans]) - self._ends
         self._length = sum(map(len, self.spans))
-        self._caches: dict[int, ChunkCache] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_caches": {}}
+        self._access = RandomAccess(self.examples.remote)
 
     def __repr__(self) -> str:
         return self.label
@@ -68,11 +63,7 @@ class ExampleSource:
         return self._read(rows if len(rows) > 1 else range(rows[0], rows[0] + 1))
 
     def _read(self, rows: Pick) -> list[Any]:
-        # A cache of each process's own: a fork may have copied its lock while it was held.
-        if (cache := self._caches.get(os.getpid())) is None:
-            cache = ChunkCache(limits.memory() // 4)
-            self._caches = {os.getpid(): cache}
-        with Session(self.examples.remote, cache) as session:
+        with self._access.session() as session:
             if self.parse:
                 found, records = read_records(self.examples, rows, session)
                 results = list(map(self.parse, records.payloads()))

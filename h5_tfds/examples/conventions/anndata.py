@@ -70,7 +70,9 @@ class AnnData(Convention):
         return variable.values if variable else None
 
     def _sparse(self, node: Group) -> Values | Broken:
-        data, indices, pointers = (self._stored(node.child(n)) for n in ("data", "indices", "indptr"))
+        data, indices, pointers = (
+            self._stored(node.child(n)) for n in ("data", "indices", "indptr")
+        )
         shape = node.attribute("shape")
         if data and indices and pointers and shape is not None and shape.shape == (2,):
             rows, columns = map(int, shape)

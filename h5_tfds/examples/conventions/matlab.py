@@ -16,7 +16,12 @@ from h5_tfds.hdf5.selection import Pick
 from h5_tfds.hdf5.tree import Broken, Dataset, Group, Node
 from h5_tfds.hdf5.types import BYTES, Element, each_cell
 
-_DTYPES = {"double": "float64", "single": "float32", "logical": "bool", "canonical empty": "float64"}
+_DTYPES = {
+    "double": "float64",
+    "single": "float32",
+    "logical": "bool",
+    "canonical empty": "float64",
+}
 _DTYPES |= {name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")}
 
 
@@ -130,12 +135,17 @@ class Matlab(Convention):
         data: Values = Held(np.zeros(0, _DTYPES[kind]))
         indices = data
         if node.child("data"):
-            data, indices = self._stored(node.child("data"), kind), self._stored(node.child("ir"), "")
+            data, indices = (
+                self._stored(node.child("data"), kind),
+                self._stored(node.child("ir"), ""),
+            )
         where = f"{node.source.name}: {node.path}"
         return _Reversed.of(Sparse(data, indices, pointers, where, data.element, shape))
 
     def _cells(self, node: Node, paths: np.ndarray, depth: int) -> dict[tuple[str, ...], Values]:
-        cells = [self._parts(self.top.find(p.decode()) if p else None, depth + 1) for p in paths.flat]
+        cells = [
+            self._parts(self.top.find(p.decode()) if p else None, depth + 1) for p in paths.flat
+        ]
         if any(cell.keys() != cells[0].keys() for cell in cells):
             raise _Unreadable("a cell array whose cells are not alike")
         return {name: _Cells.of([c[name] for c in cells], paths.shape) for name in cells[0]}

@@ -72,7 +72,9 @@ class NetCdf(Convention):
         """Whether a dimension only counts the characters of strings."""
         for path, scale in self._scales.items():
             if self._names[path] == dim and self.is_placeholder(scale):
-                users = scale.attribute_parts("REFERENCE_LIST") if scale.has("REFERENCE_LIST") else {}
+                users: Any = (
+                    scale.attribute_parts("REFERENCE_LIST") if scale.has("REFERENCE_LIST") else {}
+                )
                 paths = [part[0] for part in users.values() if part[1] == Element(BYTES)]
                 nodes = [self.top.find(user.decode()) for found in paths for user in found]
                 return all(n.id.dtype.kind == "S" for n in nodes if isinstance(n, Dataset))

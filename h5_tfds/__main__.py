@@ -1,0 +1,5 @@
+import sys
+
+from h5_tfds.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,114 @@
+"""Finding and deleting what no one needs: abandoned builds, and superseded unnamed ones."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import posixpath
+import time
+from collections.abc import Iterator
+
+from h5_tfds import locations
+from h5_tfds.catalog.entries import DAMAGE, Catalog, Entry
+from h5_tfds.prepare import staging
+from h5_tfds.records import manifest
+from h5_tfds.records.manifest import Manifest
+
+_QUIET = 24 * 3600  # Where there are no locks, a build that wrote nothing for this long is dead.
+
+
+@dataclasses.dataclass(frozen=True)
+class Leftover:
+    path: str
+    reason: str
+    bytes: int
+
+
+def prune(data_dir: str, delete: bool) -> list[Leftover]:
+    catalog, found = Catalog.read(data_dir), []
+    store = locations.filesystem(catalog.data_dir)
+    for folder, home, reason, names in [*_abandoned(catalog), *_superseded(catalog)]:
+        with staging.locked(home, wait=False) as held, locations.reaching(folder):
+            if held is False or (held is None and _is_active(home)):
+                continue
+            files = store.find(folder, detail=True)
+            base = store._strip_protocol(folder)
+            ours = [f for f in files if names(posixpath.relpath(f, base))]
+            size = sum(files[file]["size"] for file in ours)
+            found.append(Leftover(posixpath.relpath(folder, catalog.data_dir), reason, size))
+            if delete:
+                # Readers must lose sight of it first, and the next `prune` last.
+                first, last = ("features.json", manifest.INFO), (manifest.NAME, staging.MARKER)
+                for file in sorted(ours, key=lambda f: f.endswith(last) - f.endswith(first)):
+                    store.rm_file(file)
+                _remove_empty(folder)
+    return found
+
+
+Candidate = tuple[str, str, str, "Names"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Names:
+    """Tells which files within a folder we wrote."""
+
+    listed: frozenset[str]
+    folders: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, stored: Manifest) -> "Names":
+        return cls(frozenset([*stored.files, manifest.NAME]))
+
+    def __call__(self, name: str) -> bool:
+        return name in self.listed or posixpath.dirname(name) in self.folders
+
+
+def _abandoned(catalog: Catalog) -> Iterator[Candidate]:
+    top = f"{catalog.data_dir}/{staging.FOLDER}"
+    names = Names(frozenset([staging.MARKER, staging.FAILURE]), staging.PARTS)
+    for home in (f"{top}/{name}" for name in staging.sizes(top)):
+        for folder in (f"{home}/{name}" for name in staging.sizes(home) if name != staging.LOCK):
+            with contextlib.suppress(*DAMAGE):
+                marker = manifest.read_json(f"{folder}/{staging.MARKER}") or {}
+                if not os.path.islink(folder):
+                    yield folder, home, f"an abandoned build of {marker['target']}", names
+    for path in catalog.problems if locations.is_remote(catalog.data_dir) else ():
+        with contextlib.suppress(*DAMAGE):  # A build may die while it copies its files into place.
+            folder, home = f"{catalog.data_dir}/{path}", staging.home(catalog.data_dir, path)
+            unfinished = (
+                staging.sizes(home)
+                and not {manifest.INFO, "features.json"} & staging.sizes(folder).keys()
+            )
+            if unfinished and (stored := Manifest.read(folder)) and not _is_active(folder):
+                yield folder, home, "an abandoned build", Names.of(stored)
+
+
+def _superseded(catalog: Catalog) -> Iterator[Candidate]:
+    """Unnamed builds for which there is a later one, of the same paths with the same options."""
+    alike: dict[str, list[tuple[Manifest, Entry]]] = {}
+    for entry in catalog.entries:
+        stored = entry.manifest
+        if stored and not stored.published and stored.fingerprint[:16] in entry.name:
+            key = json.dumps([stored.dataset, stored.options, stored.max_examples], sort_keys=True)
+            alike.setdefault(key, []).append((stored, entry))
+    for builds in alike.values():
+        *earlier, (_, newest) = sorted(builds, key=lambda build: build[0].created)
+        for stored, entry in earlier:
+            home = staging.home(catalog.data_dir, entry.path)
+            yield entry.folder, home, f"superseded by {newest.reference}", Names.of(stored)
+
+
+def _is_active(folder: str) -> bool:
+    store = locations.filesystem(folder)
+    files = [file for file in store.find(folder) if posixpath.basename(file) != staging.LOCK]
+    return any(time.time() - store.modified(file).timestamp() < _QUIET for file in files)
+
+
+def _remove_empty(folder: str) -> None:
+    if not locations.is_remote(folder):
+        for path in [
+            *(found for found, *_ in os.walk(folder, topdown=False)),
+            os.path.dirname(folder),
+        ]:
+            with contextlib.suppress(OSError):
+                os.rmdir(path)

@@ -1,0 +1,167 @@
+"""`h5-tfds inspect`."""
+
+import argparse
+import math
+import posixpath
+from typing import Any
+
+from h5_tfds import limits, locations
+from h5_tfds.cli import given
+from h5_tfds.cli.output import say, say_json, say_table
+from h5_tfds.errors import Error, size_text
+from h5_tfds.examples import patterns
+from h5_tfds.examples.columns import Rows
+from h5_tfds.examples.outline import Outline
+from h5_tfds.hdf5 import storage
+from h5_tfds.hdf5.array import Array
+from h5_tfds.hdf5.source import Source
+from h5_tfds.hdf5.tree import Broken, Dataset, Group, Node, Walk, scanning
+from h5_tfds.stream.order import window_bytes
+
+_FILES, _PER_GROUP = 3, 40  # The text shows this many; the JSON shows all.
+
+
+def run(args: argparse.Namespace) -> None:
+    recipe, wanted = given.options(args)
+    options, own = recipe.parse(wanted)
+    urls = list(
+        dict.fromkeys(url for s in options.split_specs() for url in patterns.expand(s.files))
+    )
+    shown = urls if args.json else urls[:_FILES]
+    trees = {
+        locations.public(url): _tree(url, options.allow_external or (), args.json) for url in shown
+    }
+    wanted = wanted | (
+        {"files": options.public()["files"]} if any(map(locations.is_remote, urls)) else {}
+    )
+
+    def call(more: dict[str, Any]) -> str:
+        return f"tfds.load({recipe.name!r}, builder_kwargs={wanted | more!r})"
+
+    report: dict[str, Any] = {"files": trees}
+    try:
+        found = recipe.outline(options, **own)
+    except Error as error:
+        for url in urls[len(shown) :]:  # A file that cannot be opened is a failure, not advice.
+            with scanning(Source.at(url)):
+                pass
+        offers = [
+            {"purpose": o.purpose, "options": o.options, "call": call(o.options)}
+            for o in error.offers
+        ]
+        report |= {"error": error.cause, "offers": offers}
+    else:
+        report |= {
+            "convention": found.convention,
+            "features": {field.key: str(field) for field in found.schema},
+            "splits": {split: len(plan) for split, plan in found.plans.items()},
+            "remarks": [*found.remarks, *_slowness(found)],
+            "call": call({}),
+        }
+    say_json(report) if args.json else _say(report, len(urls) - len(shown))
+
+
+def _tree(url: str, allowed: Any, everything: bool) -> list[dict[str, Any]]:
+    def entries(group: Group, walk: Walk) -> list[dict[str, Any]]:
+        found, count = [], 0
+        for _, node in walk.members(group, None if everything else _PER_GROUP):
+            count += 1
+            found.append(_entry(node))
+            found += entries(node, walk) if isinstance(node, Group) else []
+        if count == _PER_GROUP < len(group.id):
+            found.append(
+                {
+                    "path": posixpath.join(group.path, "..."),
+                    "note": f"and {len(group.id) - count:,} more",
+                }
+            )
+        return found
+
+    with scanning(Source.at(url), allowed) as top:
+        return entries(top, Walk())
+
+
+def _entry(node: Node | Broken) -> dict[str, Any]:
+    array = storage.describe(node) if isinstance(node, Dataset) else node
+    if isinstance(array, Broken):
+        return {"path": node.path, "kind": "unreadable", "note": f"cannot be read: {array.why}"}
+    if not isinstance(array, Array):
+        return {"path": node.path, "kind": "group" if isinstance(node, Group) else "type"}
+    members = {
+        "/".join(leaf.name): f"{leaf.element}{list(leaf.axes) or ''}" for leaf in array.type.leaves
+    }
+    return {
+        "path": node.path,
+        "kind": "dataset",
+        "shape": array.shape,
+        "type": str(array.type),
+        "members": {name: kind for name, kind in members.items() if name},
+        "chunks": array.chunks,
+        "filters": list(map(str, array.pipeline)),
+    }
+
+
+def _slowness(found: Outline) -> list[str]:
+    plan = next(iter(found.plans.values()))
+    segment, notes = plan.segments[0], []
+    for field, column in zip(plan.fields, segment.columns):
+        array = getattr(column.values, "array", None) if isinstance(column, Rows) else None
+        if not (isinstance(array, Array) and array.chunks):
+            continue
+        rows = min(column.grain, segment.length)
+        size = rows * field.nbytes
+        tiny = (
+            math.prod(array.chunks) * array.dtype.itemsize < 1024
+            and segment.length * field.nbytes > limits.MIB
+        )
+        if size > 4 * limits.MIB and rows > 1:
+            what = "Shuffling" if size > window_bytes(plan.layout) / 8 else "Random access"
+            what = "All reading" if size > limits.memory() / 2 else what
+            notes.append(
+                f"{what} will be slow for {field.key}: its chunks {array.chunks} "
+                f"span {rows:,} examples, "
+                f"so reading one means decoding {size_text(size)}. Prepare it once, or save it "
+                "in chunks of a few whole rows."
+            )
+        elif tiny:
+            notes.append(
+                f"Reading will be slow for {field.key}: its chunks {array.chunks} are tiny. "
+                "Prepare it once."
+            )
+    return notes
+
+
+def _say(report: dict[str, Any], unshown: int) -> None:
+    for name, tree in report["files"].items():
+        say(name)
+        rows = []
+        for entry in tree:
+            label = "  " * (entry["path"].count("/") - 1) + posixpath.basename(entry["path"])
+            if entry.get("kind") != "dataset":
+                rows.append(
+                    [label + "/" * (entry.get("kind") == "group"), "", "", entry.get("note", "")]
+                )
+                continue
+            stored = ", ".join(
+                [f"chunks {entry['chunks']}"] * bool(entry["chunks"]) + entry["filters"]
+            )
+            rows.append([label, entry["shape"], entry["type"], stored])
+            indent = "  " * entry["path"].count("/")
+            rows += [
+                [f"{indent}.{member}", "", kind, ""] for member, kind in entry["members"].items()
+            ]
+        say_table(rows, "  ")
+    if unshown:
+        say(f"and {unshown:,} more files")
+    if "error" in report:
+        say(f"\nThese options do not load it. {report['error']}")
+        for offer in report["offers"]:
+            say(f"\nTo {offer['purpose']}:\n  {offer['call']}")
+        return
+    say(f"\nFeatures, read as {report['convention'] or 'plain HDF5'}")
+    say_table(report["features"].items(), "  ")
+    say("\nExamples")
+    say_table(((split, f"{count:,}") for split, count in report["splits"].items()), "  ")
+    for remark in report["remarks"]:
+        say(f"\n{remark}")
+    say(f"\nimport h5_tfds, tensorflow_datasets as tfds\nds = {report['call']}")

@@ -1,0 +1,145 @@
+"""The array reader equals h5py, whatever the type, shape, chunking, filters and index."""
+
+import ctypes
+import pickle
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+from support import assert_same, flip, noise, refusal, write
+
+from h5_tfds.direct import stored
+from h5_tfds.hdf5.chunked import Chunked
+from h5_tfds.hdf5.source import LocalBytes
+
+DTYPES = [order + kind for order in "<>" for kind in "i2 i4 i8 u2 u4 u8 f2 f4 f8 c8 c16".split()]
+DTYPES += ["i1", "u1", "?", "S5"]
+OURS = {
+    "none": {},
+    "gzip": {"compression": "gzip"},
+    "all": {"compression": "gzip", "shuffle": True, "fletcher32": True},
+    "shuffle": {"shuffle": True},
+    "fletcher32": {"fletcher32": True},
+    "lzf": {"compression": "lzf", "shuffle": True},
+    "zstd": hdf5plugin.Zstd(),
+    "lz4": hdf5plugin.LZ4(),
+    "blosc": hdf5plugin.Blosc(),
+    "blosc-zstd": hdf5plugin.Blosc("zstd", shuffle=hdf5plugin.Blosc.BITSHUFFLE),
+    **{f"bitshuffle-{c}": hdf5plugin.Bitshuffle(cname=c) for c in ("none", "lz4", "zstd")},
+}
+LIBRARYS = {
+    "szip": {"compression": "szip"},
+    "scaleoffset": {"scaleoffset": 2},
+    "snappy": hdf5plugin.Blosc("snappy"),
+    **{name: getattr(hdf5plugin, name)() for name in ("Blosc2", "BZip2", "Zfp", "SZ", "SZ3")},
+}
+
+
+def dataset(path, name="x"):
+    return stored.find(stored.source_of(path), name, ())
+
+
+def keys(shape):
+    rows = st.lists(st.integers(-shape[0], shape[0] - 1), max_size=12) if shape[0] else st.just([])
+    options = [npst.basic_indices(shape, allow_newaxis=True), rows, npst.arrays(bool, shape[:2])]
+    options.append(st.tuples(st.just(...), npst.arrays(bool, shape[-1])))
+    return st.one_of(*options, *([npst.integer_array_indices(shape)] if all(shape) else []))
+
+
+@settings(max_examples=400)
+@given(st.data(), st.sampled_from(DTYPES), npst.array_shapes(max_dims=4, min_side=0, max_side=13))
+def test_equals_h5py_under_numpy_indexing(tmp_path_factory, data, dtype, shape):
+    storage = {}
+    if all(shape) and data.draw(st.integers(0, 4)):
+        chunks = tuple(data.draw(st.just(size) | st.integers(1, size)) for size in shape)
+        storage = {"chunks": chunks, **OURS[data.draw(st.sampled_from(sorted(OURS)))]}
+    values = noise(shape, dtype)
+    if data.draw(st.booleans()):  # Compressible, so that optional filters are not skipped.
+        values[...] = np.resize(values.ravel()[:3], shape)
+    path = tmp_path_factory.mktemp("reader") / "a.h5"
+    with h5py.File(path, "w", userblock_size=data.draw(st.sampled_from([0, 512]))) as file:
+        written = data.draw(st.just(shape[0]) | st.integers(0, shape[0]))
+        fill = {"fillvalue": 3} if values.dtype.kind in "iuf" else {}
+        file.create_dataset("x", shape, dtype, **storage, **fill)[:written] = values[:written]
+    with h5py.File(path) as file:
+        expected = file["x"][()]
+    with pytest.MonkeyPatch.context() as patch:  # Small arrays then take the routes of large ones.
+        patch.setattr(LocalBytes, "piece", data.draw(st.sampled_from([64, 1 << 20])))
+        patch.setattr(LocalBytes, "gap", data.draw(st.sampled_from([0, 16, 1 << 14])))
+        assert_same(dataset(path).read(())[()], expected)
+        for key in data.draw(st.lists(keys(shape), min_size=3, max_size=3)):
+            assert_same(dataset(path).read(key)[()], expected[key])
+
+
+@pytest.mark.parametrize("name", [*OURS, *LIBRARYS])
+def test_every_filter_on_large_chunks(tmp_path, name):
+    values = np.random.default_rng(0).integers(0, 9, (700, 1001)).astype("f4")
+    path = write(tmp_path / "a.h5", {"x": values}, chunks=(130, 1001), **(OURS | LIBRARYS)[name])
+    with h5py.File(path) as file:
+        assert_same(dataset(path).read(())[()], file["x"][()])
+    assert isinstance(dataset(path).array, Chunked) == (name in OURS)
+
+
+def test_checksum_before_compression(tmp_path):
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_chunk((2000,))
+    creation.set_fletcher32(), creation.set_shuffle(), creation.set_deflate(4)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        space = h5py.h5s.create_simple((5000,))
+        h5py.h5d.create(file.id, b"x", h5py.h5t.IEEE_F64LE, space, creation)
+        file["x"][:] = np.arange(5000)
+    assert_same(dataset(tmp_path / "a.h5").read(())[()], np.arange(5000.0))
+
+
+def test_edge_chunks_that_are_stored_unfiltered(tmp_path):
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_chunk((4, 3))
+    creation.set_shuffle()
+    assert not ctypes.CDLL(h5py.defs.__file__).H5Pset_chunk_opts(ctypes.c_int64(creation.id), 2)
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        h5py.h5d.create(
+            file.id, b"x", h5py.h5t.STD_I32LE, h5py.h5s.create_simple((10, 3)), creation
+        )
+        file["x"][:] = noise((10, 3), "i4")
+    assert_same(dataset(tmp_path / "a.h5").read(())[()], noise((10, 3), "i4"))
+
+
+def test_a_dtype_that_hides_the_stored_type(tmp_path):
+    twelve_bits = h5py.h5t.STD_I16LE.copy()
+    twelve_bits.set_precision(12), twelve_bits.set_offset(2)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        h5py.h5d.create(file.id, b"x", twelve_bits, h5py.h5s.create_simple((3,)))
+        file["x"][:] = [-2000, 1, 2000]
+    assert dataset(tmp_path / "a.h5").read(())[()].tolist() == [-2000, 1, 2000]
+
+
+def test_compact_and_unallocated_storage_behind_a_user_block(tmp_path):
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_layout(h5py.h5d.COMPACT)
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
+        file.create_dataset("x", data=[1, 2, 3], dcpl=creation)
+        file.create_dataset("y", (3,), "i2", fillvalue=7)
+    assert dataset(tmp_path / "a.h5").read(())[()].tolist() == [1, 2, 3]
+    assert dataset(tmp_path / "a.h5", "y").read(())[()].tolist() == [7, 7, 7]
+
+
+def test_a_large_index_is_taken_late_and_cut_for_a_part(tmp_path):
+    path = write(tmp_path / "a.h5", {"x": np.arange(4000)}, chunks=(2,), compression="gzip")
+    found = dataset(path)
+    assert found.read(slice(7, 9))[()].tolist() == [7, 8] and found.array.index is None
+    assert_same(found.read(())[()], np.arange(4000))
+    assert len(pickle.dumps(found.array.part(0, 100, 110))) < len(pickle.dumps(found.array)) / 20
+
+
+@pytest.mark.parametrize("name", ["gzip", "fletcher32", "all"])
+def test_a_flipped_bit_names_file_and_dataset(tmp_path, name):
+    path = write(tmp_path / "a.h5", {"x": np.arange(9000)}, chunks=(1000,), **OURS[name])
+    with h5py.File(path) as file:
+        offset = file["x"].id.get_chunk_info(3).byte_offset
+    flip(path, offset + 100)
+    message = refusal(dataset(path).read, ())
+    assert "a.h5: /x" in message and "corrupt" in message
