@@ -18,6 +18,8 @@ class Offer(NamedTuple):
 class Error(ValueError):
     """A problem with the files or the options. `offers` holds options that would resolve it."""
 
+    ag_pass_through = True  # Else AutoGraph would wrap it in an error of its own.
+
     def __init__(self, cause: str, offers: Sequence[Offer] = ()):
         super().__init__("\n".join([cause, *map(str, offers)]))
         self.cause = cause

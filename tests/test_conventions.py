@@ -9,7 +9,9 @@ import pytest
 import scipy.sparse
 import tables
 import xarray as xr
-from support import assert_same, column, noise, offers, refusal
+from support import assert_same, column, noise, offers, plain, refusal
+
+import h5_tfds
 
 
 def assert_as_xarray(examples, path, dim, **options):
@@ -191,7 +193,8 @@ def test_the_matlab_example_axis(tmp_path, read):
     assert_same(
         read(path)[3], {"x": x.T[..., 3], "names": np.array([b"d"]), "trials": trials[3][None]}
     )
-    assert_same(read(path, axis=None)[0]["trials"], [trials])
+    assert_same(plain(h5_tfds.HDF5Dataset(path, axis=None))[0]["trials"], [trials])
+    assert "only with TensorFlow" in refusal(read, path, axis=None)
     save_mat(path, {"x": x})
     assert [len(read(path, **options)) for options in offers(refusal(read, path))] == [5, 2, 1]
 

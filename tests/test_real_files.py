@@ -147,6 +147,7 @@ def test_a_file_for_each_nanopore_read(real_files, read):
     files = sorted(real_files.glob("fast5/single_*"))
     assert {"root": "Raw/Reads/Read_*", "axis": None} in offers(refusal(read, files))
     examples = read(files, root="Raw/Reads/Read_*", axis=None, fields=["Signal", "@read_id"])
-    assert [example["read_id"].item()[:8].decode() for example in examples] == [
-        file.stem[7:] for file in files
-    ]
+    found = {example["read_id"].item()[:8].decode(): example["Signal"] for example in examples}
+    for file in files:
+        (group,) = h5py.File(file)["Raw/Reads"].values()
+        assert_same(found[file.stem[7:]], group["Signal"][()])

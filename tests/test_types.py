@@ -20,6 +20,17 @@ def test_strings(tmp_path, read):
         assert_same(column(examples, name), values)
 
 
+def test_strings_as_c_and_fortran_pad_them(tmp_path, read):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, padding in (("c", h5py.h5t.STR_NULLTERM), ("f", h5py.h5t.STR_SPACEPAD)):
+            kind = h5py.h5t.C_S1.copy()
+            kind.set_size(4), kind.set_strpad(padding)
+            stored = h5py.h5d.create(file.id, name.encode(), kind, h5py.h5s.create_simple((3,)))
+            stored.write(h5py.h5s.ALL, h5py.h5s.ALL, np.array([b"a\0xy", b"b   ", b"full"]), kind)
+        expected = {name: file[name][()] for name in "cf"}
+    assert_same({name: column(read(tmp_path / "a.h5"), name) for name in "cf"}, expected)
+
+
 def test_ranks_and_sizes(tmp_path, read):
     contents = {
         "seven": noise((2, 1, 2, 1, 2, 1, 2)),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import logging
 import os
 import re
@@ -96,6 +97,12 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
 
     def _build_data_dir(self, given_data_dir: Any) -> tuple[str, str]:
         return self._data_dir_root, self._data_dir
+
+    @classmethod
+    def _get_pkg_dir_path(cls) -> Any:
+        """Only a dataset with a folder of its own takes the README.md there as its description."""
+        has_folder = cls.__name__ == "Builder"
+        return tfds.core.Path(inspect.getfile(cls) if has_folder else __file__).parent
 
     @property
     def data_path(self) -> Any:
@@ -215,7 +222,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
 
     def _info(self, stored: Manifest | None = None) -> Any:
         options, stored = self._options, stored or self._stored
-        documented = self.get_metadata() if not self._collection else None
+        documented = self.get_metadata()
         if self._outline:
             metadata = self._outline.metadata
         else:
@@ -224,8 +231,8 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         info = _Info(
             builder=self,
             features=features.to_tfds(self._draft.schema),
-            description=options.description or getattr(documented, "description", None),
-            citation=options.citation or getattr(documented, "citation", None),
+            description=options.description or documented.description,
+            citation=options.citation or documented.citation,
             homepage=options.homepage,
             license=options.license,
             supervised_keys=_tuples(options.supervised_keys),

@@ -15,6 +15,7 @@ from h5_tfds.builders import features
 from h5_tfds.errors import Error
 from h5_tfds.examples.values import positions
 from h5_tfds.hdf5.selection import Pick
+from h5_tfds.records.form import form
 from h5_tfds.records.shards import Examples, gives_columns
 from h5_tfds.stream import order
 from h5_tfds.stream.source import ExampleSource
@@ -140,6 +141,12 @@ class Reader:
         elif method == methods.DESERIALIZE_NO_DECODE:
             parse = tfds.core.FileFormat.TFRECORD.deserialize
         elif decoders or not gives_columns(examples):
+            for field in examples.schema:
+                if form(field).lead and form(field).encoding == "zlib":
+                    raise Error(
+                        f"{field.key} is a list of arrays that vary in several dimensions, which "
+                        "TFDS decodes only with TensorFlow. Use `tfds.load`, or leave it out."
+                    )
             parse = functools.partial(wanted.deserialize_example_np, decoders=decoders)
         label = (
             f"ExampleSource(name={self.info.name}, split={split!r}, data={self.fingerprint[:16]})"

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,7 @@ from h5_tfds.examples.plan import Plan
 from h5_tfds.examples.schema import Field
 from h5_tfds.hdf5.reading import RandomAccess
 from h5_tfds.hdf5.types import BYTES
-from h5_tfds.stream.dataset import from_numpy, tf_dtype
+from h5_tfds.stream.dataset import do_not_convert, from_numpy, tf_dtype
 
 
 def make_batched_features_dataset(
@@ -57,6 +57,7 @@ def make_batched_features_dataset(
             columns = plan.read(rows, session).columns
         return [array for parser in parsers for array in parser.arrays(columns[parser.field.name])]
 
+    @do_not_convert
     def parse(rows: tf.Tensor) -> Any:
         specs = [spec for parser in parsers for spec in parser.specs(rows.shape[0])]
         tensors = iter(from_numpy(read, [rows], specs))
@@ -103,8 +104,15 @@ def _inferred(field: Field) -> Any:
         return tf.io.FixedLenFeature(field.shape, tf_dtype(field.dtype))
     if field.ragged or None in field.shape[1:]:
         raise Error(f"{field.key} varies in more than its first axis. Describe it in `features`.")
-    inner = [tf.io.RaggedFeature.UniformRowLength(size) for size in field.shape[1:]]
-    return tf.io.RaggedFeature(tf_dtype(field.dtype), partitions=inner)
+    return _Lists(tf_dtype(field.dtype), field.sizes[1:])
+
+
+class _Lists(NamedTuple):
+    """As `RaggedFeature`, which takes only the three types of a TFRecord."""
+
+    dtype: tf.DType
+    shape: tuple[int, ...]
+    row_splits_dtype: tf.DType = tf.int64
 
 
 class _Parser:
@@ -120,10 +128,7 @@ class _Parser:
             else np.dtype(tf.as_dtype(feature.dtype).as_numpy_dtype)
         )
         self.fixed = isinstance(feature, tf.io.FixedLenFeature)
-        self.shape = tuple(
-            getattr(feature, "shape", None)
-            or (p.length for p in getattr(feature, "partitions", ()))
-        )
+        self.shape = tuple(getattr(feature, "shape", ()))
         if field.dtype != self.dtype and 0 not in field.shape:
             raise Error(f"{key} holds {field.dtype}, but its feature asks for strings.")
         if self.fixed and field.dense:

@@ -11,7 +11,7 @@ from h5_tfds.direct import specs, stored
 from h5_tfds.direct.stored import StoredDataset
 from h5_tfds.errors import Error, OutOfRange
 from h5_tfds.hdf5.opening import open_file
-from h5_tfds.stream.dataset import from_numpy
+from h5_tfds.stream.dataset import do_not_convert, from_numpy
 
 
 def list_hdf5_datasets(file: Any, *, allow_external: Sequence[str] = ()) -> dict[str, Any]:
@@ -19,6 +19,7 @@ def list_hdf5_datasets(file: Any, *, allow_external: Sequence[str] = ()) -> dict
     return dict(IOTensor.from_hdf5(file, allow_external=allow_external).spec)
 
 
+@do_not_convert
 def read_hdf5(
     file: Any,
     dataset: str,
@@ -59,6 +60,7 @@ class IOTensor:
     """One dataset. It reads nothing until it is indexed, and indexes as a NumPy array does."""
 
     @staticmethod
+    @do_not_convert
     def from_hdf5(
         file: Any = None,
         spec: Any = None,
@@ -110,6 +112,7 @@ class IOTensor:
     def __repr__(self) -> str:
         return f"<IOTensor: {self.spec}>"
 
+    @do_not_convert
     def to_tensor(self) -> Any:
         return self[()]
 
@@ -214,6 +217,7 @@ class _Collection:
         result.by_path = dict(zip(found, result))
         return result
 
+    @do_not_convert
     def __call__(self, dataset: Any) -> IOTensor:
         path = _path(dataset)
         # Where one dataset is read, a dict that lacks its path names the members of a compound.
@@ -229,6 +233,7 @@ class _Collection:
 
 class IODataset:
     @staticmethod
+    @do_not_convert
     def from_hdf5(
         file: Any = None,
         dataset: Any = None,

@@ -44,14 +44,24 @@ def side_tables(roots: list[Root], axis: int | str) -> set[Name]:
     for name in found.keys() - agreeing.keys():
         variable = found[name]
         sizes = {length(r.variables[name], axis) for r in roots if name in r.variables}
+        if len(sizes) > 1 and any(_agree(root, name, main, axis) for root in having):
+            continue
         if _is_grid(variable, agreeing, axis, rows):
             sides.add(name)
         elif len(sizes) == 1 and _is_side_table(name, variable, agreeing, axis, rows):
             odd.append(name)
+    # What is as long as some data that disagrees belongs with that data.
+    others = {length(v, axis) for name, v in found.items() if name not in {*sides, *odd}}
+    odd = [name for name in odd if length(found[name], axis) not in others]
     # Many of them are no tables beside the data, but the data (a model's weights).
     if sum(found[name].values.element.dtype != BYTES for name in odd) <= 1 + len(agreeing):
         sides.update(odd)
     return sides
+
+
+def _agree(root: Root, one: Name, other: Name, axis: int | str) -> bool:
+    found = root.variables
+    return one in found and length(found[one], axis) == length(found[other], axis)
 
 
 def _inner(variable: Variable, axis: int | str) -> tuple[int, ...]:

@@ -89,7 +89,7 @@ def _described(encoded: bytes) -> StoredType:
     if dtype is None:
         return StoredType(encoded, None, (), tuple(refused), False, None)
     direct = not dtype.hasobject and _is_laid_out_as(stored, dtype)
-    in_memory = stored if direct else h5t.py_create(dtype)
+    in_memory = _in_memory(stored, dtype)
     if dtype.subdtype:  # NumPy would fold an array type into the shape of whatever holds it.
         dtype = np.dtype([("cell", dtype)])
         leaves = [leaf._replace(wrapped=True) for leaf in leaves]
@@ -99,18 +99,38 @@ def _described(encoded: bytes) -> StoredType:
 def _is_laid_out_as(stored: Any, dtype: np.dtype) -> bool:
     """A dtype can hide the stored type: 12 bits in an int16, or text padded with spaces."""
     kind = stored.get_class()
-    if kind == h5t.OPAQUE or stored.get_size() != dtype.itemsize:
+    terminated = kind == h5t.STRING and stored.get_strpad() == h5t.STR_NULLTERM
+    if kind in (h5t.OPAQUE, h5t.BITFIELD) or terminated or stored.get_size() != dtype.itemsize:
         return stored.get_size() == dtype.itemsize
     if kind == h5t.ARRAY and stored.get_super().get_class() != h5t.ARRAY:
         return _is_laid_out_as(stored.get_super(), dtype.base)
     if not dtype.fields:
         return stored == h5t.py_create(dtype, logical=True)
-    members = {_text(stored.get_member_name(i)): i for i in range(stored.get_nmembers())}
+    members = _members(stored)
     return all(
         stored.get_member_offset(members[name]) == offset
         and _is_laid_out_as(stored.get_member_type(members[name]), own)
         for name, (own, offset, *_) in dtype.fields.items()
     )
+
+
+def _members(compound: Any) -> dict[str, int]:
+    return {_text(compound.get_member_name(i)): i for i in range(compound.get_nmembers())}
+
+
+def _in_memory(stored: Any, dtype: np.dtype) -> Any:
+    """The type for the library to convert to. It converts no bitfields or opaque members."""
+    if not dtype.hasobject and _is_laid_out_as(stored, dtype):
+        return stored
+    if not dtype.fields:
+        return h5t.py_create(dtype)
+    compound, members = h5t.create(h5t.COMPOUND, dtype.itemsize), _members(stored)
+    for name, (own, offset, *_) in dtype.fields.items():
+        i = members[name]
+        compound.insert(
+            stored.get_member_name(i), offset, _in_memory(stored.get_member_type(i), own)
+        )
+    return compound
 
 
 class _Refused(Exception):
@@ -191,6 +211,8 @@ def _simple(stored: Any) -> tuple[np.dtype, Leaf]:
         dtype = stored.dtype
     except (TypeError, ValueError, KeyError):
         raise _Refused(f"a {8 * size}-bit type that NumPy cannot hold exactly") from None
+    if kind == h5t.STRING and dtype.kind == "S" and stored.get_strpad() == h5t.STR_NULLTERM:
+        return dtype, Leaf(Element(BYTES), _terminated_strings)
     if kind == h5t.STRING or dtype.kind == "S":
         return dtype, Leaf(Element(BYTES), _strings)
     if dtype.kind in "Mm":
@@ -222,6 +244,13 @@ def _booleans(raw: np.ndarray, _: Resolver) -> np.ndarray:
 
 def _strings(raw: np.ndarray, _: Resolver) -> np.ndarray:
     return raw.astype(BYTES, copy=False)
+
+
+def _terminated_strings(raw: np.ndarray, _: Resolver) -> np.ndarray:
+    """What follows the first NUL is left over from earlier values."""
+    codes = raw.copy()[..., None].view(np.uint8)
+    codes *= np.logical_and.accumulate(codes, axis=-1)
+    return codes.view(raw.dtype)[..., 0].astype(BYTES)
 
 
 def _ticks(raw: np.ndarray, _: Resolver) -> np.ndarray:

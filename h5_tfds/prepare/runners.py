@@ -1,5 +1,6 @@
 """Running tasks: on local threads, or as a Beam pipeline."""
 
+import contextlib
 import dataclasses
 import json
 import pickle
@@ -48,9 +49,13 @@ class OnBeam:
         watcher = threading.Thread(target=watch, name="h5_tfds progress", daemon=True)
         watcher.start()
         try:
-            with self._pipeline(len(tasks)) as pipeline:
-                packed = pipeline | "Tasks" >> beam.Create([pickle.dumps(t) for t in tasks])
-                packed | "Write shards" >> beam.Map(run_packed, staging)
+            pipeline = self._pipeline(len(tasks))
+            packed = pipeline | "Tasks" >> beam.Create([pickle.dumps(t) for t in tasks])
+            packed | "Write shards" >> beam.Map(run_packed, staging)
+            result = pipeline.run()
+            # DaskRunner would leave its client open, and for ever trying to reconnect.
+            with getattr(result, "client", None) or contextlib.nullcontext():
+                result.wait_until_finish()
         except Exception as error:
             # Each runner wraps a worker's exception in its own way, so ours travel by file.
             if failure := manifest.read_json(staging.url(FAILURE)):

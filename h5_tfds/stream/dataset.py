@@ -20,6 +20,9 @@ from h5_tfds.stream import order
 from h5_tfds.stream.source import check_none_dropped
 from h5_tfds.workers import exact_floats
 
+# Graph-building code that is plain Python: AutoGraph would only spend time rewriting it.
+do_not_convert = tf.autograph.experimental.do_not_convert
+
 Arrays = list[np.ndarray]
 _ID = Field(("tfds_id",), BYTES, ())
 _RECORD = Field(("record",), BYTES, ())
@@ -57,19 +60,21 @@ class Stream:
             parsers = self.parsers or limits.threads()
             examples = blocks.unbatch().map(self._parsed, parsers, deterministic=True)
         elif all(field.dense for field in self.fields):
-            blocks = blocks.map(lambda *columns: self._example(columns))
+            blocks = blocks.map(self._example)
             return blocks.rebatch(batch_size) if batch_size else blocks.unbatch()
         else:
             examples = blocks.flat_map(self._split)
         return padded(examples, batch_size) if batch_size else examples
 
-    def _example(self, values: Sequence[tf.Tensor]) -> Any:
+    @do_not_convert
+    def _example(self, *values: tf.Tensor) -> Any:
         return self.finish(nest({field.name: value for field, value in zip(self.fields, values)}))
 
     def _parsed(self, record: tf.Tensor, *ids: tf.Tensor) -> Any:
         assert self.parse
         return self.finish(self.parse(record) | dict(zip(_ID.name, ids)))
 
+    @do_not_convert
     def _split(self, *columns: tf.Tensor) -> tf.data.Dataset:
         parts = iter(columns)
         flats, rows = [], []
@@ -79,7 +84,7 @@ class Stream:
 
         def example(*row: Any) -> Any:
             return self._example(
-                [
+                *[
                     own if flat is None else _restored(field, flat, *own)
                     for field, flat, own in zip(self.fields, flats, row)
                 ]
@@ -151,6 +156,7 @@ def generated(make: Callable[[], Iterator[Arrays]], specs: list[tf.TensorSpec]) 
         finally:
             waiting.pop(number, None)
 
+    @do_not_convert
     def exchange(ticket: tf.Tensor) -> tuple[tf.Tensor, ...]:
         return from_numpy(lambda number: waiting.pop(int(number)), [ticket], specs)
 
@@ -158,6 +164,7 @@ def generated(make: Callable[[], Iterator[Arrays]], specs: list[tf.TensorSpec]) 
     return tf.data.Dataset.from_generator(tickets, output_signature=signature).map(exchange)
 
 
+@do_not_convert
 def from_numpy(
     function: Callable[..., Arrays], inputs: Sequence[Any], specs: Sequence[tf.TensorSpec]
 ) -> tuple[tf.Tensor, ...]:

@@ -40,7 +40,8 @@ def shuffled(
     window, total = window_bytes(layout), sum(map(layout.nbytes, spans))
     unit = min(max(layout.chunk_bytes, MIB if remote else MIB / 8), window / 8)
     unit = max(unit, total / _MOST_UNITS)
-    cuts = [layout.edges(span, math.ceil(layout.nbytes(span) / unit), unit) for span in spans]
+    slack = unit if unit >= layout.chunk_bytes else 0  # Mixing comes before decoding only once.
+    cuts = [layout.edges(span, math.ceil(layout.nbytes(span) / unit), slack) for span in spans]
     starts, stops = np.concatenate([c[:-1] for c in cuts]), np.concatenate([c[1:] for c in cuts])
     count = min(len(starts), math.ceil(total / window))
     strata = np.tile(np.arange(count), (-(-len(starts) // count), 1))

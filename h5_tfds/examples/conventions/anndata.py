@@ -9,6 +9,7 @@ from h5_tfds.hdf5.types import Element
 
 _DIMS = {"X": ("obs", "var"), "layers": ("obs", "var"), "raw/X": ("obs",)}
 _DIMS |= {part: (part[:3],) for part in ("obs", "obsm", "obsp", "var", "varm", "varp")}
+_CATEGORIES = ("categorical", "categories")
 
 
 class AnnData(Convention):
@@ -34,7 +35,8 @@ class AnnData(Convention):
     def variables(self, node: Node) -> Found | None:
         parts = node.path[1:].split("/")
         dims = _DIMS.get(parts[0]) or _DIMS.get("/".join(parts[:2]), ())
-        if node.parent and node.parent.text("encoding-type") in ("csr_matrix", "csc_matrix"):
+        within = node.parent.text("encoding-type") if node.parent else ""
+        if within in ("csr_matrix", "csc_matrix") or (within, node.name) == _CATEGORIES:
             dims = ()
         found = self._decoded(node, "obs" in dims) if self.decode else None
         found = found or super().variables(node)

@@ -1,0 +1,117 @@
+"""Peak memory, and the share of the work that is serial."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks import preparing
+from benchmarks.harness import python
+from benchmarks.workloads import ALL
+
+PEAK = """
+import re, sys, h5_tfds, imagecodecs, tensorflow_datasets as tfds
+def status(key):
+    return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+path, out, batch = sys.argv[1], sys.argv[2], int(sys.argv[3])
+{imports}
+before = status("VmRSS")
+{job}
+print(status("VmHWM") - before)
+"""
+TENSORFLOW = "import tensorflow as tf; list(tf.data.Dataset.range(2).map(lambda x: x))"
+BEAM = "from apache_beam.runners.portability.fn_api_runner import FnApiRunner"
+STREAM = "for _ in h5_tfds.HDF5Dataset(path, batch, shuffle_files={}): pass"
+BUILD = (
+    "tfds.builder('hdf5_generic', files=path, data_dir=out, preshuffle={})"
+    ".download_and_prepare(download_config=tfds.download.DownloadConfig({}))"
+)
+JOBS = {
+    "stream": (TENSORFLOW, STREAM.format(False)),
+    "shuffled stream": (TENSORFLOW, STREAM.format(True)),
+    "build": ("", BUILD.format(False, "")),
+    "preshuffle": ("", BUILD.format(True, "")),
+    "Beam build": (BEAM, BUILD.format(False, "beam_runner=FnApiRunner()")),
+    "Beam preshuffle": (BEAM, BUILD.format(True, "beam_runner=FnApiRunner()")),
+}
+
+
+def memory(bench):
+    """Peak memory above the imports (raw is 10 GB, gzip 5 GB)"""
+    jobs = JOBS | {
+        "LIBERO build": (
+            preparing.libero_source(),
+            "Libero(files=path, data_dir=out).download_and_prepare()",
+        )
+    }
+    cases = [
+        ("raw", 2.75, ["stream", "shuffled stream", "build", "Beam build", "Beam preshuffle"]),
+        ("gzip", 7, ["stream", "shuffled stream"]),
+        ("auto", 9, ["shuffled stream"]),
+        ("table", 2, ["stream", "build"]),
+        ("episodes", 1, ["LIBERO build"]),
+    ]
+    for name, share, wanted in cases:
+        for workload in bench.wanted([ALL[name]]):
+            paths = [bench.path(workload, size) for size in (share / 10, share)]
+            for job in wanted:
+                code = PEAK.format(imports=jobs[job][0], job=jobs[job][1])
+                small, large = (
+                    float(python(code, path, bench.scratch(), workload.batch or 0))
+                    for path in paths
+                )
+                bench.note(f"{name}, {job}", large, "a tenth of the data", small, 1.2, "MB", True)
+            bench.scratch()
+            if share > 1:
+                paths[1].unlink()
+
+
+SERIAL = """
+import sys, time, h5_tfds, imagecodecs
+from h5_tfds.examples.options import Options
+from h5_tfds.examples.outline import outline
+plan = outline(Options.parse({"files": sys.argv[1]})).plans["train"]
+h5_tfds.configure(threads=1)
+started, blocks = time.perf_counter(), 0
+while time.perf_counter() - started < 3:
+    blocks += sum(1 for _ in plan.blocks())
+print("took", time.perf_counter() - started, blocks)
+"""
+
+
+def serial(bench):
+    """Time for which one block holds the GIL (py-spy)"""
+    for workload in bench.wanted(
+        [ALL[n] for n in ("raw", "gzip", "row", "auto", "table", "strings")]
+    ):
+        spy = [
+            Path(sys.executable).with_name("py-spy"),
+            "record",
+            "--gil",
+            "--nonblocking",
+            "-r",
+            "1000",
+            "-f",
+            "raw",
+        ]
+        command = [
+            *spy,
+            "-o",
+            out := bench.folder / "samples",
+            "--",
+            sys.executable,
+            "-c",
+            SERIAL,
+            bench.path(workload),
+        ]
+        printed = subprocess.run(command, capture_output=True, text=True).stdout
+        seconds, blocks = map(float, printed.partition("took")[2].split()[:2])
+        held = sum(
+            int(line.split()[-1]) for line in out.read_text().splitlines() if "_worker" in line
+        )
+        bench.note(
+            workload.name,
+            held / blocks,
+            "the block's whole time",
+            1000 * seconds / blocks,
+            unit="ms",
+        )

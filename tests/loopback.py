@@ -1,0 +1,93 @@
+"""Servers for tests and benchmarks. All of them listen on 127.0.0.1 only."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from unittest import mock
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return not client.connect_ex(("127.0.0.1", port))
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, *map(str, command)], **quiet | options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def s3_server():
+    """moto's server with a bucket named `bucket`, and an environment that leads clients to it."""
+    import s3fs
+
+    port = free_port()
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "dummy-key",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    with (
+        running("-m", "moto.server", "-H", "127.0.0.1", "-p", port),
+        mock.patch.dict(os.environ, settings),
+    ):
+        wait_for(lambda: is_listening(port))
+        s3fs.S3FileSystem.clear_instance_cache()
+        store = s3fs.S3FileSystem(use_listings_cache=False)
+        store.mkdir("bucket")
+        yield store
+
+
+@contextlib.contextmanager
+def dask_cluster(**options):
+    """A `dask scheduler` and two `dask worker` processes: the address, and the workers."""
+    import distributed
+
+    port, local = (
+        free_port(),
+        ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"),
+    )
+    address = f"tcp://127.0.0.1:{port}"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(running("-m", "dask", "scheduler", "--port", port, *local))
+        worker = ("-m", "dask", "worker", address, "--nthreads", 1, "--no-nanny", *local)
+        workers = [stack.enter_context(running(*worker, **options)) for _ in range(2)]
+        with distributed.Client(address, timeout=120) as client:
+            client.wait_for_workers(2, timeout=120)
+        yield address, workers
+
+
+@contextlib.contextmanager
+def fn_api_on_loopback():
+    """FnApiRunner's servers would listen on every interface."""
+    import grpc._server
+
+    listen = grpc._server._Server.add_insecure_port
+
+    def on_loopback(server, address):
+        return listen(server, f"127.0.0.1:{address.rpartition(':')[2]}")
+
+    with mock.patch.object(grpc._server._Server, "add_insecure_port", on_loopback):
+        yield

@@ -1,0 +1,210 @@
+"""Subclasses of the builder, and RLDS."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_datasets as tfds
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from PIL import Image
+from support import DUMMY, assert_same, column, noise, plain, refusal, write
+
+import h5_tfds
+
+
+class GreyShapes(h5_tfds.Hdf5Builder):
+    VERSION = tfds.core.Version("1.1.0")
+    FILES = DUMMY / "shapes.h5"
+    SUPERVISED_KEYS = ("image", "label")
+
+    def transform(self, example):
+        return {"image": example["image"].max(axis=-1), "label": example["label"], "note": "grey"}
+
+
+class TestGreyShapes(tfds.testing.DatasetBuilderTestCase):
+    DATASET_CLASS = GreyShapes
+    EXAMPLE_DIR = DUMMY
+    SPLITS = {"train": 240, "test": 60}
+
+
+class Stars(h5_tfds.Hdf5Builder):
+    files = DUMMY / "spectra.h5"
+    BUILDER_CONFIGS = [
+        h5_tfds.Hdf5Config("whole"),
+        h5_tfds.Hdf5Config("flux", options={"fields": ["flux"]}),
+    ]
+
+
+class TestStars(tfds.testing.DatasetBuilderTestCase):
+    DATASET_CLASS = Stars
+    EXAMPLE_DIR = DUMMY
+    SPLITS = {"train": 60}
+
+
+class Odds(h5_tfds.Hdf5Builder):
+    FEATURES = {"parity": tfds.features.ClassLabel(names=["even", "odd"])}
+
+    def transform(self, example):
+        n = example["n"]
+        return {"n": n, "parity": "odd", "ones": np.ones(n % 3)} if n % 2 and n > 40 else None
+
+
+def test_a_hook_changes_examples(read):
+    examples = read(None, "test", "grey_shapes")
+    assert_same(
+        column(examples, "image"), h5py.File(GreyShapes.FILES)["test/image"][()].max(axis=-1)
+    )
+    assert (
+        read.info.features["label"].names == ["circle", "square", "cross"]
+        and examples[0]["note"] == b"grey"
+    )
+
+
+def test_a_hook_drops_examples(tmp_path, data_dir):
+    path, expected = write(tmp_path / "a.h5", {"n": np.arange(100)}), list(range(41, 100, 2))
+    prepared, streamed = Odds(files=path, data_dir=data_dir), Odds(files=path, streaming=True)
+    prepared.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(num_shards=5, beam_runner=FnApiRunner())
+    )
+    assert prepared.info.splits["train"].num_examples == 30 and prepared.info.features[
+        "ones"
+    ].shape == (None,)
+    for builder in (prepared, streamed, tfds.builder_from_directory(prepared.data_dir)):
+        examples = plain(builder.as_dataset("train", shuffle_files=True))
+        assert sorted(column(examples, "n")) == expected and set(column(examples, "parity")) == {1}
+    with pytest.raises(tf.errors.OpError, match="dropped an example"):
+        list(streamed.as_dataset("train[:50%]"))
+    shuffled = Odds(files=path, data_dir=tmp_path, preshuffle=True)
+    shuffled.download_and_prepare()
+    assert sorted(example["n"] for example in shuffled.as_data_source("train")) == expected
+    Path(path).unlink()
+    assert len(Odds(files=path, data_dir=data_dir).as_dataset("train")) == 30
+
+
+def test_a_hook_that_its_sample_misjudged(tmp_path, data_dir):
+    class Late(h5_tfds.Hdf5Builder, skip_registration=True):
+        def transform(self, example):
+            return {"n": 0.5 if example["n"] == 501 else 1}
+
+    builder = Late(files=write(tmp_path / "a.h5", {"n": np.arange(1000)}), data_dir=data_dir)
+    assert "FEATURES" in refusal(builder.download_and_prepare)
+
+
+def test_the_tfds_command(tmp_path, data_dir):
+    script = tmp_path / "my_stars.py"
+    script.write_text(
+        "import h5_tfds\n"
+        "class MyStars(h5_tfds.Hdf5Builder):\n"
+        f"    FILES = {str(Stars.files)!r}\n"
+        "    BUILDER_CONFIGS = [h5_tfds.Hdf5Config('flux', options={'fields': ['flux']})]\n"
+    )
+    command = [Path(sys.executable).with_name("tfds"), "build", script, "--data_dir", data_dir]
+    subprocess.run(
+        [*command, "--beam_pipeline_options=runner=FnApiRunner"], check=True, capture_output=True
+    )
+    assert list(tfds.load("my_stars", split="train", data_dir=data_dir).element_spec) == ["flux"]
+
+
+def steps(episode, key):
+    return column(episode["steps"], key)
+
+
+def assert_marked(episode, terminal):
+    count = len(episode["steps"])
+    last = np.arange(count) == count - 1
+    assert_same(steps(episode, "is_first"), last[::-1])
+    assert_same(steps(episode, "is_last"), last)
+    assert_same(steps(episode, "is_terminal"), last & terminal)
+    assert_same(steps(episode, "discount"), np.where(last & terminal, 0, 1).astype("f4"))
+
+
+def test_a_group_for_each_episode(read):
+    splits = {"train": {"members": "mask/train"}, "valid": {"members": "mask/valid"}}
+    episode = read(DUMMY / "robot.h5", "valid", "hdf5_rlds", splits=splits)[1]
+    demo = h5py.File(DUMMY / "robot.h5")["data/demo_11"]
+    for key, stored in {
+        "action": "actions",
+        "reward": "rewards",
+        "observation/agentview_rgb": "obs/agentview_rgb",
+    }.items():
+        assert_same(steps(episode, key), demo[stored][()])
+    assert_marked(episode, terminal=True)
+    assert set(steps(episode, "language_instruction")) == {b"reach the red disc"}
+    assert episode["episode_metadata"]["num_samples"] == len(demo["actions"])
+    assert read.info.features["steps"]["observation"]["agentview_rgb"].encoding_format == "png"
+
+
+def test_a_file_for_each_episode(tmp_path, read):
+    frames = np.full((5, 16, 16, 3), 100, "u1")
+    Image.fromarray(frames[0]).save(file := io.BytesIO(), "JPEG")
+    padded = np.tile(np.frombuffer(file.getvalue().ljust(900, b"\0"), "u1"), (5, 1))
+    for number, count in enumerate((4, 5)):
+        cameras = {
+            "observations/images/top": frames[:count],
+            "observations/images/wrist": padded[:count],
+        }
+        others = {
+            "action": noise((count, 14)),
+            "observations/qpos": noise((count, 14)),
+            "@sim": False,
+        }
+        write(
+            tmp_path / f"episode_{number}.hdf5",
+            cameras | others | {"compress_len": np.ones((2, count))},
+        )
+    episode = read(tmp_path, name="hdf5_rlds", image_format="jpeg", instruction="pour")[1]
+    for camera in ("top", "wrist"):
+        assert_same(steps(episode, f"observation/images/{camera}"), frames)
+    assert_marked(episode, terminal=False)
+    assert episode["episode_metadata"].keys() == {
+        "compress_len",
+        "sim",
+        "file_path",
+        "episode_id",
+        "language_instruction",
+    }
+    write(
+        tmp_path / "episode_2.hdf5", {"action": noise((4, 14)), "observations/qpos": noise((5, 14))}
+    )
+    assert "has 5 rows, but the episode has 4" in refusal(read, tmp_path, name="hdf5_rlds")
+
+
+def test_flat_steps(tmp_path, read):
+    flags = {"terminals": np.arange(9) == 2, "timeouts": np.arange(9) == 6}
+    contents = {
+        "observations": noise((9, 3)),
+        "actions": noise((9, 2)),
+        "rewards": noise(9),
+        "infos/qpos": noise((9, 2)),
+    }
+    episodes = read(
+        write(tmp_path / "a.h5", contents | flags | {"metadata/weights": noise((4, 4))}),
+        name="hdf5_rlds",
+    )
+    assert_same(
+        [steps(e, "observation") for e in episodes], np.split(contents["observations"], [3, 7])
+    )
+    for episode, terminal in zip(episodes, (True, False, False)):
+        assert_marked(episode, terminal)
+    assert "metadata/weights" in read.info.metadata and "infos" in episodes[0]["steps"][0]
+
+
+def test_robosuite(real_files, data_dir):
+    for files in [real_files / "robosuite", *real_files.glob("robosuite/*")]:
+        builder = tfds.builder("hdf5_rlds", files=files, data_dir=data_dir)
+        builder.download_and_prepare()
+        for episode in tfds.builder_from_directory(builder.data_dir).as_dataset("train"):
+            file, group = (
+                episode["episode_metadata"][key].numpy().decode()
+                for key in ("file_path", "episode_id")
+            )
+            found = next(iter(episode["steps"].batch(10_000)))
+            for name, stored in h5py.File(real_files / "robosuite" / file)[group].items():
+                assert_same(
+                    found["action"] if name == "actions" else found["observation"][name], stored[()]
+                )

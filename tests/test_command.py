@@ -1,0 +1,118 @@
+"""`h5-tfds inspect` and `h5-tfds build`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from support import DUMMY, ROOT, assert_same, python, write
+
+from h5_tfds.cli.main import main
+
+
+def test_inspect_prints_a_call_that_works(capsys, data_dir, monkeypatch):
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", data_dir)
+    assert main(["inspect", str(DUMMY / "shapes.h5")]) == 0
+    out, names = capsys.readouterr().out, {}
+    assert all(
+        words in out
+        for words in (
+            "(240, 32, 32, 3)",
+            "uint8",
+            "chunks (20, 32, 32, 3), gzip",
+            "ClassLabel of 3",
+        )
+    )
+    exec("\n".join(out.splitlines()[-2:]), names)
+    assert len(names["ds"]["test"]) == 60
+    assert main(["inspect", str(DUMMY / "robot.h5"), "--json"]) == 0
+    call = json.loads(capsys.readouterr().out)["offers"][0]["call"]
+    assert len(eval(call)["train"]) == 12
+
+
+def test_inspect_says_when_chunks_are_slow_and_shows_names_as_text(tmp_path, capsys):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset(
+            "x\x1b[2J\n", (100_000, 4000), "f4", chunks=(100_000, 1), compression="gzip"
+        )
+    assert main(["inspect", str(tmp_path / "a.h5")]) == 0
+    out = capsys.readouterr().out
+    assert "will be slow" in out and "\x1b" not in out
+
+
+SPEC = """\
+files: in/a.h5
+axis: 0
+dataset_name: answers
+version: 1.2.0
+splits:
+  train: {rows: 1:30}
+fields:
+  y: {names: [no, yes]}
+"""
+AS_JSON = {"files": "in/a.h5", "dataset_name": "answers", "version": "1.2.0"}
+AS_JSON |= {"splits": {"train": {"rows": "1:30"}}, "fields": {"y": {"names": ["no", "yes"]}}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("s.yaml", SPEC), ("s.json", json.dumps(AS_JSON, indent="\t"))],
+    ids=["yaml", "json"],
+)
+def test_spec_files(tmp_path, data_dir, name, text, encoding):
+    write(tmp_path / "in/a.h5", {"y": np.arange(40) % 2})
+    (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    assert main(["build", "--spec", str(tmp_path / name), "--data-dir", str(data_dir)]) == 0
+    info = tfds.builder("answers:1.2.0", data_dir=data_dir).info
+    assert info.features["y"].names == ["no", "yes"] and info.splits["train"].num_examples == 29
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("root: a\nroot: b", "given twice"),
+        ("- a", "must map"),
+        ("root: [", "line 1"),
+        ("root: !!python/name:os.getpid", "cannot be read as a spec"),
+        ("rooot: a", "Did you mean 'root'"),
+    ],
+)
+def test_bad_specs(tmp_path, capsys, text, cause):
+    (tmp_path / "s.yaml").write_text(text)
+    assert main(["inspect", str(DUMMY / "shapes.h5"), "--spec", str(tmp_path / "s.yaml")]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["inspect", "nothing.h5"], "nothing.h5: there is no such file"),
+        (["inspect", ROOT / "LICENSE"], "LICENSE: this is not an HDF5 file"),
+        (["build", DUMMY / "robot.h5", "--data-dir", "out"], "pass root='data/demo_*', axis=None"),
+        (["build", DUMMY / "shapes.h5", "--data-dir", ROOT / "LICENSE"], "LICENSE"),
+        (
+            ["build", DUMMY / "shapes.h5", "--data-dir", "out", "--nmae", "x"],
+            "--nmae is a flag neither",
+        ),
+        (["catalog", "list", "--data-dir", "nowhere"], "nowhere"),
+    ],
+)
+def test_user_errors_have_no_traceback(tmp_path, arguments, cause):
+    command = [Path(sys.executable).with_name("h5-tfds"), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_script_makes_the_dummy_data(tmp_path):
+    python((DUMMY / "make.py").read_text(), tmp_path)
+    for name, key in (
+        ("shapes", "test/image"),
+        ("spectra", "wavelength"),
+        ("robot", "data/demo_11/obs/agentview_rgb"),
+    ):
+        assert_same(*(h5py.File(folder / f"{name}.h5")[key][()] for folder in (tmp_path, DUMMY)))
