@@ -68,12 +68,14 @@ def stream(bench):
     for workload in bench.wanted([*ALL.values(), *workloads.drawn(bench.seed)]):
         name, path = workload.name, bench.path(workload)
         (ours, count), theirs = load(workload, path), baseline(workload, path)
-        check(ours, theirs)
+        check(ours, theirs, 200 if name == "groups" else None)
         shuffled = load(workload, path, shuffle_files=True)[0]
         contenders = {
             key: drain(d, count)
             for key, d in {"ours": ours, "h5py": theirs, "shuffled": shuffled}.items()
         }
+        if name == "groups":  # Its whole epoch would take half a minute.
+            contenders["h5py"] = drain(theirs.take(150), min(count, 150 * workload.batch))
         if name not in TARGETS:
             contenders["limit"] = inflating(path, count)
         rates = bench.race(contenders)

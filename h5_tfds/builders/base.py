@@ -19,6 +19,7 @@ from h5_tfds.builders import features, identity, subclasses
 from h5_tfds.builders.reading import Reader
 from h5_tfds.errors import Error, MissingFile, nearest
 from h5_tfds.examples import recipes
+from h5_tfds.examples.layout import positions
 from h5_tfds.examples.outline import Outline
 from h5_tfds.examples.plan import Plan
 from h5_tfds.prepare import runners, staging, tasks
@@ -372,7 +373,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
     def _generate_examples(self, split: str = "train") -> Iterator[tuple[int, dict[str, Any]]]:
         """The examples as TFDS's own encoder takes them."""
         for block in self.outline.plans[split].blocks():
-            yield from zip(map(int, block.rows), block.examples())
+            yield from zip(positions(block.rows).tolist(), block.examples())
 
 
 def _formats(given: Any) -> list[str]:

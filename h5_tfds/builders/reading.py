@@ -13,8 +13,7 @@ import tree
 from h5_tfds import limits
 from h5_tfds.builders import features
 from h5_tfds.errors import Error
-from h5_tfds.examples.values import positions
-from h5_tfds.hdf5.selection import Pick
+from h5_tfds.examples.layout import Rows, positions
 from h5_tfds.records.form import form
 from h5_tfds.records.shards import Examples, gives_columns
 from h5_tfds.stream import order
@@ -48,7 +47,7 @@ class Reader:
             raise Error(f"The split {split!r} holds no examples.")
         return spans, any(i.skip or not i.takes_all for i in instructions)
 
-    def _ids(self, rows: Pick) -> list[bytes]:
+    def _ids(self, rows: Rows) -> list[bytes]:
         names, starts = list(self._shards), np.array(list(self._shards.values()))
         shards = starts.searchsorted(rows := positions(rows), "right") - 1
         places = zip(shards.tolist(), (rows - starts[shards]).tolist())

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from h5_tfds.examples.layout import positions
 from h5_tfds.examples.schema import objects
-from h5_tfds.examples.values import Places, Values, positions
+from h5_tfds.examples.values import Places, Values
 from h5_tfds.hdf5.reading import Reading
 from h5_tfds.hdf5.selection import Pick
 from h5_tfds.hdf5.types import Element, Shape

@@ -9,6 +9,7 @@ import numpy as np
 from h5_tfds import limits
 from h5_tfds.errors import Error, listed
 from h5_tfds.examples import features
+from h5_tfds.examples.layout import positions
 from h5_tfds.examples.options import Name
 from h5_tfds.examples.plan import Plan
 from h5_tfds.examples.schema import (
@@ -20,7 +21,6 @@ from h5_tfds.examples.schema import (
     flatten,
     objects,
 )
-from h5_tfds.examples.values import positions
 from h5_tfds.hdf5.reading import Session, default_cache
 from h5_tfds.hdf5.types import BYTES, each_cell
 

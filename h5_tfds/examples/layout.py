@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +11,30 @@ from h5_tfds import limits
 
 BLOCK_BYTES = 8 * limits.MIB
 _RUNS_PER_BLOCK = 512  # Each costs calls of its own, so more would only delay the first.
+
+
+class Stretches:
+    """Several ranges of examples, one after the other."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray):
+        apart = np.flatnonzero(starts[1:] != stops[:-1])
+        self.starts, self.stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
+
+    def __len__(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    def __iter__(self) -> Iterator[range]:
+        return map(range, self.starts.tolist(), self.stops.tolist())
+
+
+Rows = range | Stretches | np.ndarray
+
+
+def positions(rows: Rows) -> np.ndarray:
+    if isinstance(rows, np.ndarray):
+        return rows
+    ranges = [rows] if isinstance(rows, range) else rows
+    return np.concatenate([np.arange(own.start, own.stop) for own in ranges])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,14 +95,22 @@ class Layout:
     def block_bytes(self, wanted: int = BLOCK_BYTES) -> float:
         return min(max(wanted, self.chunk_bytes), limits.memory() / 2)
 
-    def blocks(self, rows: range, size: float) -> Iterator[range]:
-        """Consecutive blocks of about `size` bytes, found as they are needed."""
+    def blocks(self, rows: range, size: float, batch: int = 1) -> Iterator[range]:
+        """Consecutive blocks of about `size` bytes, found as they are needed.
+
+        They hold whole batches where that costs little, since a batch across two is copied.
+        """
         count = max(self.nbytes(rows) / size, len(self.runs(rows)) / _RUNS_PER_BLOCK)
         if count > 1 << 16:
             for part in spans(self.edges(rows, 256, size)):
-                yield from self.blocks(part, size) if len(part) < len(rows) else [part]
+                yield from self.blocks(part, size, batch) if len(part) < len(rows) else [part]
         elif rows:
-            yield from spans(self.edges(rows, max(1, round(count)), size))
+            edges = self.edges(rows, max(1, round(count)), size)
+            grain = 1 if self.chunk_bytes < size / 64 else int(self.grains[self.runs(rows)[0]])
+            step, even = math.lcm(grain, batch), (edges[:-1] % grain == 0).all()
+            if batch > 1 and even and step <= 2 * len(rows) / max(1, count):
+                edges[:-1] = rows.start + (edges[:-1] - rows.start) // step * step
+            yield from spans(np.unique(edges))
 
 
 def spans(edges: np.ndarray) -> list[range]:

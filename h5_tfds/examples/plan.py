@@ -12,7 +12,7 @@ import numpy as np
 from h5_tfds import limits
 from h5_tfds.errors import Error
 from h5_tfds.examples.columns import Column
-from h5_tfds.examples.layout import Layout
+from h5_tfds.examples.layout import Layout, Rows
 from h5_tfds.examples.options import Name
 from h5_tfds.examples.schema import Block, Field, Schema, objects
 from h5_tfds.examples.values import Places
@@ -45,22 +45,19 @@ class Segment(NamedTuple):
 Piece = tuple[int, Pick, Places]  # A run, ascending rows within it, and their places in a block.
 
 
-def pieces(layout: Layout, rows: Pick) -> Iterator[Piece]:
+def pieces(layout: Layout, rows: Rows) -> Iterator[Piece]:
     """Splits examples, in any order, by the runs that hold them."""
-    if isinstance(rows, range):
-        runs = layout.runs(rows)
-        starts = layout.starts[runs.start : runs.stop + 1].tolist()
-        for run, start, stop in zip(runs, starts, starts[1:]):
-            low, high = max(start, rows.start), min(stop, rows.stop)
-            if low < high:
-                yield (
-                    run,
-                    range(low - start, high - start),
-                    slice(low - rows.start, high - rows.start),
-                )
+    if not isinstance(rows, np.ndarray):
+        at = 0
+        for own in [rows] if isinstance(rows, range) else rows:
+            runs = layout.runs(own)
+            starts = layout.starts[runs.start : runs.stop + 1].tolist()
+            for run, start, stop in zip(runs, starts, starts[1:]):
+                if inside := range(max(0, own.start - start), min(stop, own.stop) - start):
+                    yield run, inside, slice(at, at := at + len(inside))
         return
-    places = rows.places if isinstance(rows, Shuffled) else np.argsort(rows, kind="stable")
-    ordered = rows.ordered if isinstance(rows, Shuffled) else rows[places]
+    places = np.argsort(rows, kind="stable")
+    ordered = rows[places]
     runs = layout.runs(range(ordered[0], ordered[-1] + 1)) if len(rows) else range(0)
     if len(runs) < len(rows):
         edges = ordered.searchsorted(layout.starts[runs.start : runs.stop + 1]).tolist()
@@ -72,27 +69,11 @@ def pieces(layout: Layout, rows: Pick) -> Iterator[Piece]:
         if low == high:
             continue
         start = int(layout.starts[run])
-        first, last = int(ordered[low]) - start, int(ordered[high - 1]) - start
+        first = int(ordered[low]) - start
         if high - low == 1:
             yield run, range(first, first + 1), slice(int(places[low]), int(places[low]) + 1)
-        elif last - first + 1 == high - low and np.diff(ordered[low:high]).all():
-            yield run, range(first, last + 1), places[low:high]
         else:
             yield run, ordered[low:high] - start, places[low:high]
-
-
-class Shuffled(np.ndarray):
-    """Example numbers that come with their sorted order, which spares sorting them again."""
-
-    ordered: np.ndarray
-    places: np.ndarray
-
-    @classmethod
-    def of(cls, ordered: np.ndarray, places: np.ndarray) -> "Shuffled":
-        rows = np.empty_like(ordered).view(cls)
-        rows[places] = ordered
-        rows.ordered, rows.places = ordered, places
-        return rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -164,7 +145,7 @@ class Plan:
             segments.append(Segment(*segment[:2], wanted.start, len(wanted), position, columns))
         return dataclasses.replace(self, segments=tuple(segments))
 
-    def read(self, rows: Pick, session: Session) -> Block:
+    def read(self, rows: Rows, session: Session) -> Block:
         return self.staged(self.read_stored(rows, session))
 
     def blocks(self, staged: bool = True) -> Iterator[Block]:
@@ -181,7 +162,7 @@ class Plan:
             return Block(block.rows, {field.name: block.columns[field.name] for field in self.kept})
         return block
 
-    def read_stored(self, rows: Pick, session: Session) -> Block:
+    def read_stored(self, rows: Rows, session: Session) -> Block:
         """The examples, in the order given, before any stage."""
         count = len(rows)
         outs = [
@@ -200,12 +181,17 @@ class Plan:
                     if len(reading.shared) > 64:
                         reading.shared.clear()
 
-        by_file = itertools.groupby(pieces(self.layout, rows), lambda p: segments[p[0]].source)
-        files = [list(found) for _, found in by_file]
+        # A job holds one file open, and reads enough to be worth a thread.
+        found = list(pieces(self.layout, rows))
+        size = self.layout.weights[found[0][0]] if found else 0
+        share = max(1, int(limits.MIB // max(1, size)), count // session.threads // 2)
+        jobs = itertools.groupby(
+            found, lambda p: (segments[p[0]].source, getattr(p[2], "start", 0) // share)
+        )
         try:
             # Small reads mostly hold the GIL, so that more threads would only queue for it.
-            large = self.remote or self.layout.weights[0] * count > len(files) << 18
-            session.each(read_file, files, most=None if large else 1)
+            large = self.remote or size * count > len(found) * len(outs) << 15
+            session.each(read_file, [list(own) for _, own in jobs], most=None if large else 1)
         except MemoryError:
             raise Error(
                 f"{segments[0].source.name}: a block is past the limit of memory."

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5_tfds.examples.layout import Rows
 from h5_tfds.examples.options import Name
 from h5_tfds.hdf5.types import BYTES, Shape
 
@@ -98,7 +99,7 @@ Schema = tuple[Field, ...]
 
 
 class Block(NamedTuple):
-    rows: range | np.ndarray  # Which examples of the split these are.
+    rows: Rows  # Which examples of the split these are.
     columns: dict[Name, np.ndarray]
 
     def examples(self) -> Iterator[dict[str, Any]]:

@@ -88,16 +88,15 @@ class Stored(Values):
 
     def fill(self, reading: Reading, axis: int, rows: Pick, out: np.ndarray, at: Places) -> None:
         array = self.array
-        brief = isinstance(rows, range) and len(rows) * out.strides[0] < limits.MIB
-        other = axis or self.leaf.convert or array.type.dtype != out.dtype or not out.size
-        if other or (brief and not isinstance(at, slice)):
+        if axis or self.leaf.convert or array.type.dtype != out.dtype or not out.size:
             return super().fill(reading, axis, rows, out, at)
         picks = (rows, *map(range, array.shape[1:]))
-        if isinstance(at, slice):
-            if isinstance(rows, range):
-                return array.fill(reading, picks, out[at])  # type: ignore[arg-type]
-            return scatter(array, reading, picks, out[at], None)
-        scatter(array, reading, replaced(picks, 0, positions(rows)), out, at)
+        if not isinstance(at, slice):
+            scatter(array, reading, picks, out, at)
+        elif isinstance(rows, range):
+            array.fill(reading, replaced(picks, 0, rows), out[at])
+        else:
+            scatter(array, reading, picks, out[at], None)
 
     def grain(self, axis: int) -> int:
         return self.array.grain(axis) if axis < len(self.array.shape) else self.shape[axis]
@@ -112,10 +111,6 @@ class Stored(Values):
 
 def _stored(array: Array, leaf: int) -> Stored:
     return Stored(array, array.type.leaves[leaf])
-
-
-def positions(rows: Pick) -> np.ndarray:
-    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
 class Held(Values):

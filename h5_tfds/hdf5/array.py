@@ -92,13 +92,16 @@ class Array:
                 reading.shared[key] = dataset
             for piece, at in self._pieces(box):
                 view = out[at] if at else out
-                target = np.zeros(view.shape, self.dtype)  # Unwritten parts may be left alone.
+                target = view if view.flags.c_contiguous else np.empty(view.shape, self.dtype)
+                if not self.dtype.hasobject:
+                    as_bytes(target)[:] = 0  # The library may leave unwritten parts alone.
                 stored = wanted = h5py.h5s.ALL
                 if piece:
                     stored, wanted = dataset.get_space(), h5py.h5s.create_simple(view.shape)
                     stored.select_hyperslab(tuple(rows.start for rows in piece), view.shape)
                 dataset.read(wanted, stored, target, self.type.in_memory)
-                view[...] = target
+                if target is not view:
+                    view[...] = target
         except Error:
             raise
         except LIBRARY_ERRORS as error:
@@ -156,7 +159,7 @@ class Contiguous(Array):
         elif row - out.nbytes // len(rows) <= file.gap and row <= file.piece:
             inner = tuple(slice(r.start, r.stop) for r in box[1:])
             for piece in cut(rows, file.piece // row):
-                wide = np.empty((len(piece), *shape[1:]), out.dtype)
+                wide = reading.session.empty((len(piece), *shape[1:]), out.dtype)
                 self._fill(reading, at, shape, (piece, *box[1:]), wide)
                 out[within((piece,), box)] = wide[(slice(None), *inner)]
         else:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 import os
 import threading
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from h5_tfds.hdf5 import filters
 from h5_tfds.hdf5.array import Array, Box, Spans, as_bytes, cut, within
 from h5_tfds.hdf5.opening import LIBRARY_ERRORS
 from h5_tfds.hdf5.reading import Reading
+from h5_tfds.hdf5.source import Source
 
 _NARROW = 64  # Bytes. NumPy copies runs shorter than this slowly, so they get special care.
 _indexing = threading.Lock()
@@ -59,7 +61,7 @@ class Chunked(Array):
             # their mask says otherwise. Only the library can tell what those chunks are.
             raw = table[(table[:, 1] == self.chunk_bytes) & (table[:, 2] == 0)]
             self.edges_doubtful = bool((raw[:, 3:] + self.chunk > self.shape).any())
-        self.index = index[:, np.argsort(index[0])] if len(table) > 1 else index
+        self.index = index.take(np.argsort(index[0]), axis=1) if len(table) > 1 else index
 
     def part(self, axis: int, start: int, stop: int) -> Array:
         assert self.index is not None
@@ -70,7 +72,7 @@ class Chunked(Array):
             kept: Any = (first <= position) & (position < last)
         else:
             kept = slice(*self.index[0].searchsorted((first * stride, last * stride)))
-        return dataclasses.replace(self, index=self.index[:, kept])
+        return dataclasses.replace(self, index=np.ascontiguousarray(self.index[:, kept]))
 
     def indexed(self, reading: Reading) -> np.ndarray:
         if self.index is None:
@@ -106,7 +108,7 @@ class Chunked(Array):
             for piece in batch[::together]:
                 if together > 1:
                     piece = (*piece[:-1], box[-1])
-                    block = np.empty(tuple(map(len, piece)), out.dtype)
+                    block = reading.session.empty(tuple(map(len, piece)), out.dtype)
                     for columns in cuts[-1]:
                         _place(block[..., within((columns,), box[-1:])[0]], next(parts))
                 else:
@@ -121,14 +123,23 @@ class Chunked(Array):
             return Array.fill_spans(self, reading, box, axis, spans, out)
         height, size, flat, at = self.chunk[0], self.chunk_bytes, as_bytes(out), 0
         row = size // height
-        numbers, skips, targets = [], [], []
+        numbers: list[int] = []
+        skips: list[int] = []
+        targets: list[np.ndarray] = []
         for start, stop in spans:
             while start < stop:
                 number, skip = divmod(start, height)
-                count = min(height - skip, stop - start)
-                numbers.append(number)
-                skips.append(skip * row)
-                targets.append(flat[at : (at := at + count * row)])
+                whole = 0 if skip else (stop - start) // height
+                count = whole * height or min(height - skip, stop - start)
+                target = flat[at : (at := at + count * row)]
+                if whole > 1:
+                    numbers += range(number, number + whole)
+                    skips += [0] * whole
+                    targets += list(target.reshape(whole, size))
+                else:
+                    numbers.append(number)
+                    skips.append(skip * row)
+                    targets.append(target)
                 start += count
         file = reading.bytes(self.source)
 
@@ -143,6 +154,10 @@ class Chunked(Array):
                         targets[i][:] = self._from_library(reading, numbers[i])[skips[i] :][
                             : len(targets[i])
                         ]
+                return
+            if sum(map(len, targets[part])) == size * len(span) and self._decode_plainly(
+                reading, numbers[part], targets[part]
+            ):
                 return
             wanted = [(True, t) if len(t) == size else (False, None) for t in targets[part]]
             chunks = self._decoded(reading, numbers[part], wanted)
@@ -182,6 +197,21 @@ class Chunked(Array):
         found[2] *= found[0] == numbers
         return found[1:].tolist()
 
+    def _decode_plainly(self, reading: Reading, numbers: list[int], targets: list[Any]) -> bool:
+        """Whole chunks that are all ordinary, with no Python between one and the next."""
+        offsets, sizes, masks = self._lookup(reading, numbers)
+        if self.edges_doubtful or any(masks) or not all(sizes):
+            return False
+        decode, stored = (
+            filters.decoder(self.pipeline, 0),
+            _fetch(reading, self.source, offsets, sizes),
+        )
+        try:
+            list(map(decode, stored, targets, itertools.repeat(reading.scratch)))
+        except filters.Corrupt as error:
+            raise self.corrupt(f"a chunk: {error}") from None
+        return True
+
     def _decoded(
         self, reading: Reading, numbers: list[int], wanted: list[Any]
     ) -> Iterator[np.ndarray]:
@@ -193,16 +223,16 @@ class Chunked(Array):
             hit = cache.get((self.source, self.path, numbers[i])) if cache and not whole else None
             if hit is not None:
                 ready[i], sizes[i] = hit, 0
-        stored = _fetch(reading.bytes(self.source), offsets, sizes)
+        stored = _fetch(reading, self.source, offsets, sizes)
         size, decoders = self.chunk_bytes, {m: filters.decoder(self.pipeline, m) for m in {*masks}}
         for i, (whole, target) in enumerate(wanted):
             if not sizes[i] or (self.edges_doubtful and sizes[i] == size):
                 yield ready[i] if i in ready else self._from_library(reading, numbers[i], sizes[i])
                 continue
             if target is None:
-                target = np.empty(size, np.uint8)
+                target = reading.scratch(size)
             try:
-                decoders[masks[i]](stored[i], target)
+                decoders[masks[i]](stored[i], target, reading.scratch)
             except filters.Corrupt as error:
                 raise self.corrupt(f"chunk {numbers[i]}: {error}") from None
             if cache and not whole:
@@ -228,20 +258,21 @@ def _strides(grid: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(grid[axis + 1 :]) for axis in range(len(grid)))
 
 
-def _fetch(file: Any, offsets: list[int], sizes: list[int]) -> dict[int, np.ndarray]:
+def _fetch(reading: Reading, source: Source, offsets: list[int], sizes: list[int]) -> list[Any]:
     """The stored bytes of each chunk that has any, with neighbours read in one call."""
-    order = sorted((i for i, size in enumerate(sizes) if size), key=offsets.__getitem__)
-    found, first, gap = {}, 0, file.gap
-    for last, i in enumerate(order, 1):
-        end = offsets[i] + sizes[i]
-        if last < len(order) and 0 <= offsets[order[last]] - end <= min(gap, sizes[i] + 4096):
-            continue
+    file, ends = reading.bytes(source), list(map(operator.add, offsets, sizes))
+    order = sorted(itertools.compress(range(len(sizes)), sizes), key=offsets.__getitem__)
+    apart = (
+        n
+        for n, (i, j) in enumerate(itertools.pairwise(order), 1)
+        if not 0 <= offsets[j] - ends[i] <= min(file.gap, sizes[i] + 4096)
+    )
+    found: list[Any] = [None] * len(sizes)
+    for first, last in itertools.pairwise([0, *apart, len(order)] if order else []):
         start = offsets[order[first]]
-        data = np.empty(end - start, np.uint8)
-        file.read_into(data, start)
-        for j in order[first:last]:
-            found[j] = data[offsets[j] - start : offsets[j] - start + sizes[j]]
-        first = last
+        file.read_into(data := reading.scratch(ends[order[last - 1]] - start), start)
+        for i in order[first:last]:
+            found[i] = data[offsets[i] - start : ends[i] - start]
     return found
 
 

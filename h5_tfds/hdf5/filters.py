@@ -2,17 +2,20 @@
 
 import functools
 import struct
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
-SHUFFLE, FLETCHER32, BLOSC = 2, 3, 32001
+GZIP, SHUFFLE, FLETCHER32, BLOSC = 1, 2, 3, 32001
 _BLOSC_SNAPPY = 3
+_TILE = 16 << 10
+_frames = threading.local()
 _MISSING = {305: "LZO", 32020: "VBZ", 32003: "LPC-Rice", 32022: "BitGroom"}
 
-Decoder = Callable[[Any, np.ndarray], None]
+Decoder = Callable[[Any, np.ndarray, Callable[[int], np.ndarray]], None]
 
 
 class Filter(NamedTuple):
@@ -21,7 +24,9 @@ class Filter(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return "gzip" if self.id == 1 else (self.name.split(";")[0] or _MISSING.get(self.id, "?"))
+        return (
+            "gzip" if self.id == GZIP else (self.name.split(";")[0] or _MISSING.get(self.id, "?"))
+        )
 
 
 class Corrupt(Exception):
@@ -50,7 +55,10 @@ def decodable(pipeline: tuple[Filter, ...]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def decoder(pipeline: tuple[Filter, ...], mask: int) -> Decoder:
-    """Undoes the stages that a chunk's mask does not skip, from stored bytes into `out`."""
+    """Undoes the stages that a chunk's mask does not skip, from stored bytes into `out`.
+
+    The decoder's last argument gives it scratch memory.
+    """
     import imagecodecs
 
     stages = [stage for i, stage in enumerate(pipeline) if not mask >> i & 1]
@@ -59,10 +67,13 @@ def decoder(pipeline: tuple[Filter, ...], mask: int) -> Decoder:
         checksums = 4 * sum(earlier.id == FLETCHER32 for earlier in stages[:i])
         steps.append((_STAGES[stage.id], stage.values, checksums, i == 0))
 
-    def decode(data: Any, out: np.ndarray) -> None:
+    if [stage.id for stage in stages] == [GZIP]:  # The commonest, often with tiny chunks.
+        return functools.partial(_inflate, imagecodecs.deflate_decode)
+
+    def decode(data: Any, out: np.ndarray, scratch: Callable[[int], np.ndarray]) -> None:
         try:
             for undo, values, checksums, last in steps:
-                target = out if last else np.empty(len(out) + checksums, np.uint8)
+                target = out if last else scratch(len(out) + checksums)
                 data = undo(imagecodecs, data, target, values)
         except (RuntimeError, ValueError, IndexError, struct.error) as error:
             raise Corrupt(str(error)) from None
@@ -72,6 +83,14 @@ def decoder(pipeline: tuple[Filter, ...], mask: int) -> Decoder:
             out[:] = data
 
     return decode
+
+
+def _inflate(inflate: Any, data: Any, out: np.ndarray, scratch: Any) -> None:
+    try:
+        if len(inflate(data, out=out)) != len(out):
+            raise Corrupt("it is too short")
+    except RuntimeError as error:
+        raise Corrupt(str(error)) from None
 
 
 def _fletcher32(codecs: Any, data: Any, out: np.ndarray, values: tuple[int, ...]) -> Any:
@@ -87,17 +106,35 @@ def _unshuffle(codecs: Any, data: Any, out: np.ndarray, values: tuple[int, ...])
     width, size = values[0], len(data)
     if size != len(out):
         return data
-    if 1 < width < 256 and 4096 <= size < 1 << 29:
-        # Blosc's SIMD unshuffle is three times NumPy's, and is reached by framing the bytes as
-        # one shuffled, unsplit, uncompressed Blosc block.
-        frame = np.empty(24 + size, np.uint8)
-        struct.pack_into("<4B5i", frame.data, 0, 2, 1, 0x11, width, size, size, size + 24, 20, size)
-        frame[24:] = data
-        return codecs.blosc_decode(frame, out=out, numthreads=1)
     whole = size - size % width
-    out[:whole].reshape(-1, width)[:] = data[:whole].reshape(width, -1).T
+    planes, tile = data[:whole].reshape(width, -1), max(16, _TILE // width // 16 * 16)
+    tiles = whole // width // tile if 1 < width < 256 and size < 1 << 30 else 0
+    if tiles:
+        # Blosc's SIMD unshuffle is three times NumPy's, and takes the GIL once. It is reached by
+        # framing the planes as Blosc blocks that are shuffled but not compressed.
+        block, head = tile * width, 16 + 4 * tiles
+        frame = _frame(tiles, block, width)
+        body = frame[head:].reshape(tiles, 4 + block)[:, 4:].reshape(tiles, width, tile, copy=False)
+        body[...] = planes[:, : tiles * tile].reshape(width, tiles, tile).swapaxes(0, 1)
+        codecs.blosc_decode(frame, out=out[: tiles * block], numthreads=1)
+    out[tiles * tile * width : whole].reshape(-1, width)[:] = planes[:, tiles * tile :].T
     out[whole:] = data[whole:]
     return out
+
+
+def _frame(tiles: int, block: int, width: int) -> np.ndarray:
+    """This thread's Blosc frame of that shape, with all but the content of its blocks filled in."""
+    frames: Any = vars(_frames)
+    if (tiles, block, width) not in frames:
+        if sum(map(len, frames.values())) > 8 << 20:
+            frames.clear()
+        head = 16 + 4 * tiles
+        frame = frames[tiles, block, width] = np.empty(head + tiles * (4 + block), np.uint8)
+        starts = range(head, len(frame), 4 + block)
+        header = (2, 1, 0x11, width, tiles * block, block, len(frame), *starts)
+        struct.pack_into(f"<4B{3 + tiles}i", frame.data, 0, *header)
+        frame[head:].reshape(tiles, -1)[:, :4] = list(block.to_bytes(4, "little"))
+    return frames[tiles, block, width]
 
 
 def _blosc(codecs: Any, data: Any, out: np.ndarray, values: tuple[int, ...]) -> Any:
@@ -130,7 +167,7 @@ def _bitshuffle(codecs: Any, data: Any, out: np.ndarray, values: tuple[int, ...]
 
 
 _STAGES: dict[int, Callable[[Any, Any, np.ndarray, tuple[int, ...]], Any]] = {
-    1: lambda codecs, data, out, _: codecs.deflate_decode(data, out=out),
+    GZIP: lambda codecs, data, out, _: codecs.deflate_decode(data, out=out),
     SHUFFLE: _unshuffle,
     FLETCHER32: _fletcher32,
     32000: lambda codecs, data, out, _: codecs.lzf_decode(data, out=out),

@@ -214,7 +214,7 @@ def _simple(stored: Any) -> tuple[np.dtype, Leaf]:
     if kind == h5t.STRING and dtype.kind == "S" and stored.get_strpad() == h5t.STR_NULLTERM:
         return dtype, Leaf(Element(BYTES), _terminated_strings)
     if kind == h5t.STRING or dtype.kind == "S":
-        return dtype, Leaf(Element(BYTES), _strings)
+        return dtype, Leaf(Element(BYTES), None if dtype.hasobject else _strings)
     if dtype.kind in "Mm":
         return dtype, Leaf(Element(np.dtype("int64")), _ticks, note=f"ticks of {dtype.name}")
     if kind == h5t.OPAQUE:
@@ -243,7 +243,7 @@ def _booleans(raw: np.ndarray, _: Resolver) -> np.ndarray:
 
 
 def _strings(raw: np.ndarray, _: Resolver) -> np.ndarray:
-    return raw.astype(BYTES, copy=False)
+    return raw.astype(BYTES)
 
 
 def _terminated_strings(raw: np.ndarray, _: Resolver) -> np.ndarray:

@@ -15,8 +15,8 @@ import xxhash
 
 from h5_tfds.errors import StorageError
 from h5_tfds.examples import digest
+from h5_tfds.examples.layout import positions
 from h5_tfds.examples.plan import Plan
-from h5_tfds.examples.values import positions
 from h5_tfds.hdf5.reading import Session
 from h5_tfds.prepare import statistics
 from h5_tfds.prepare.staging import Staging

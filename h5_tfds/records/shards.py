@@ -11,11 +11,11 @@ import numpy as np
 
 from h5_tfds import locations
 from h5_tfds.errors import Error
-from h5_tfds.examples.layout import Layout
+from h5_tfds.examples.layout import Layout, Rows, positions
 from h5_tfds.examples.options import Name
 from h5_tfds.examples.plan import Piece, Plan, pieces
 from h5_tfds.examples.schema import Block, Schema
-from h5_tfds.examples.values import Stored, positions
+from h5_tfds.examples.values import Stored
 from h5_tfds.hdf5 import types
 from h5_tfds.hdf5.array import Contiguous
 from h5_tfds.hdf5.reading import Reading, Session
@@ -61,13 +61,13 @@ class Shards:
     def only(self, names: Collection[Name]) -> "Shards":
         return dataclasses.replace(self, kept=tuple(f for f in self.fields if f.name in names))
 
-    def read(self, rows: Pick, session: Session) -> Block:
+    def read(self, rows: Rows, session: Session) -> Block:
         """Only for schemas that `codec.decodable` accepts."""
         names = [field.name for field in self.schema]
         columns = codec.decode(self.fields, self.records(rows, session), names, session)
         return Block(rows, {name: columns[name] for name in names})
 
-    def records(self, rows: Pick, session: Session) -> Records:
+    def records(self, rows: Rows, session: Session) -> Records:
         found = list(pieces(self.layout, rows))
         size = codec.record_size(self.fields) if self.file_format == "tfrecord" else None
         if size:
@@ -76,9 +76,12 @@ class Shards:
             records = Records(matrix.reshape(-1), np.full(len(rows), size))
         else:
             parts: dict[int, Records] = {}
-            session.each(lambda p: parts.update({p[0]: self._varying(p[0], p[1], session)}), found)
-            records = Records.joined([parts[run] for run, *_ in found])
-            if not isinstance(rows, range):
+            session.each(
+                lambda i: parts.update({i: self._varying(*found[i][:2], session)}),
+                range(len(found)),
+            )
+            records = Records.joined([parts[i] for i in range(len(found))])
+            if isinstance(rows, np.ndarray):
                 places = [np.arange(len(rows))[at] for *_, at in found]
                 records = records.take(np.argsort(np.concatenate(places)))
         if self.file_format == "tfrecord" and not records.is_intact():
@@ -157,7 +160,7 @@ def gives_columns(examples: Examples) -> bool:
     return all(field.plain for field in examples.schema)
 
 
-def read_records(examples: Examples, rows: Pick, session: Session) -> tuple[Pick, Records]:
+def read_records(examples: Examples, rows: Rows, session: Session) -> tuple[Rows, Records]:
     """The examples that remain of `rows`, and their records."""
     if isinstance(examples, Shards):
         return rows, examples.records(rows, session)

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from h5_tfds import limits
 from h5_tfds.errors import Error
+from h5_tfds.examples.layout import BLOCK_BYTES, Rows
 from h5_tfds.examples.schema import Field, nest, objects
 from h5_tfds.hdf5.reading import Session, default_cache
-from h5_tfds.hdf5.selection import Pick
 from h5_tfds.hdf5.types import BYTES
 from h5_tfds.records.shards import Examples, read_records
 from h5_tfds.stream import order
@@ -36,7 +36,7 @@ class Stream:
     seed: int | None = None
     reshuffle: bool = True
     exact: bool = False  # The spans are a slice, which means nothing if examples are dropped.
-    ids: Callable[[Pick], list[bytes]] | None = None
+    ids: Callable[[Rows], list[bytes]] | None = None
     parse: Callable[[tf.Tensor], dict[str, Any]] | None = None  # If set, records are handed over.
     parsers: int | None = None
     repeat: bool = False
@@ -51,7 +51,7 @@ class Stream:
         return [spec for field in self.fields for spec in _specs(field)]
 
     def dataset(self, batch_size: int | None) -> tf.data.Dataset:
-        blocks = generated(self._epochs(), self.specs)
+        blocks = generated(self._epochs(batch_size or 1), self.specs)
         return self.unpacked(blocks.repeat() if self.repeat else blocks, batch_size)
 
     def unpacked(self, blocks: tf.data.Dataset, batch_size: int | None) -> tf.data.Dataset:
@@ -92,40 +92,82 @@ class Stream:
 
         return tf.data.Dataset.from_tensor_slices(tuple(rows)).map(example)
 
-    def _epochs(self) -> Callable[[], Iterator[Arrays]]:
-        layout, remote = self.examples.layout, self.examples.remote
+    def _epochs(self, batch: int) -> Callable[[], Iterator[Arrays]]:
         seed, epochs = shared_seed(self.seed) if self.shuffle else 0, itertools.count()
 
         def epoch() -> Iterator[Arrays]:
-            items: Iterator[Any]
-            if self.shuffle and self.spans:
-                random = np.random.default_rng([seed, next(epochs) if self.reshuffle else 0])
-                size = order.window_bytes(layout)
-                items = order.shuffled(layout, self.spans, remote, random)
-            else:
-                size = layout.block_bytes()
-                items = (rows for span in self.spans for rows in layout.blocks(span, size))
-            with Session(remote, default_cache()) as session:
-                depth = min(session.depth(size), 2) if self.shuffle else session.depth(size)
-                for arrays in session.ahead(lambda item: self.arrays(item, session), items, depth):
-                    if len(arrays[-1]):
-                        yield arrays
+            with Session(self.examples.remote, default_cache()) as session:
+                if self.shuffle and self.spans:
+                    random = np.random.default_rng([seed, next(epochs) if self.reshuffle else 0])
+                    yield from self._shuffled(session, batch, random)
+                else:
+                    yield from self._in_order(session, batch)
 
         return epoch
 
-    def arrays(self, item: Any, session: Session) -> Arrays:
-        """A block as arrays that fit `specs`. `item` is example numbers, or a shuffled window."""
-        wanted = item if not isinstance(item, tuple) else order.window_rows(*item)
+    def _in_order(self, session: Session, batch: int) -> Iterator[Arrays]:
+        layout = self.examples.layout
+        size = layout.block_bytes()
+        blocks = (rows for span in self.spans for rows in layout.blocks(span, size, batch))
+        found = session.ahead(lambda rows: self.arrays(rows, session), blocks, session.depth(size))
+        return (arrays for arrays in found if len(arrays[-1]))
+
+    def _shuffled(self, session: Session, batch: int, random: Any) -> Iterator[Arrays]:
+        def read(item: tuple[Rows, Any]) -> tuple[Arrays, np.ndarray]:
+            columns = self._columns(item[0], session)
+            shuffle = item[1].permutation(len(columns[0]))
+
+            def permute(i: int) -> None:
+                columns[i] = _taken(columns[i], shuffle, session)
+
+            # A narrow column is permuted whole, while it fits the processor's cache. A wide one
+            # is permuted part by part as it is handed over, which needs no second window.
+            session.each(permute, [i for i, own in enumerate(columns) if _is_narrow(own)])
+            return columns, shuffle
+
+        layout, done = self.examples.layout, 0
+        windows = order.shuffled(layout, self.spans, self.examples.remote, random)
+        step = max(1, round(BLOCK_BYTES * len(layout) / layout.nbytes(range(len(layout)))))
+        batch = batch if batch <= 4 * step else 1
+        step = max(1, step // batch) * batch
+        for columns, shuffle in session.ahead(read, ((w, random.spawn(1)[0]) for w in windows), 1):
+            # The first part completes the batch that the last window began.
+            edges = sorted({0, *range(-done % batch, len(shuffle), step), len(shuffle)})
+            for part in map(slice, edges, edges[1:]):
+                parts = [
+                    own[part] if _is_narrow(own) else _taken(own, shuffle[part], session)
+                    for own in columns
+                ]
+                yield self._packed(parts, session)
+            done += len(shuffle)
+            del columns
+
+    def arrays(self, rows: Rows, session: Session) -> Arrays:
+        """Some examples, as arrays that fit `specs`."""
+        return self._packed(self._columns(rows, session), session)
+
+    def _columns(self, wanted: Rows, session: Session) -> Arrays:
         if self.parse:
             rows, records = read_records(self.examples, wanted, session)
-            arrays = [objects(records.payloads())]
+            columns = [objects(records.payloads())]
         else:
-            rows, columns = self.examples.read(wanted, session)
-            schema = self.examples.schema
-            arrays = [a for field in schema for a in _arrays(field, columns[field.name], session)]
+            rows, found = self.examples.read(wanted, session)
+            columns = [found[field.name] for field in self.examples.schema]
         if self.exact:
             check_none_dropped(wanted, rows)
-        return [*arrays, objects(self.ids(rows))] if self.ids else arrays
+        return [*columns, objects(self.ids(rows))] if self.ids else columns
+
+    def _packed(self, columns: Arrays, session: Session) -> Arrays:
+        return [a for field, own in zip(self.fields, columns) for a in _arrays(field, own, session)]
+
+
+def _is_narrow(column: np.ndarray) -> bool:
+    return column[:1].nbytes <= 64
+
+
+def _taken(column: np.ndarray, rows: np.ndarray, session: Session) -> np.ndarray:
+    out = session.empty((len(rows), *column.shape[1:]), column.dtype)
+    return column.take(rows, axis=0, out=out, mode="clip")  # The default mode copies twice.
 
 
 def shared_seed(seed: int | None) -> int:

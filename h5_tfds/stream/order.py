@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from h5_tfds import limits
-from h5_tfds.examples.layout import Layout
-from h5_tfds.examples.plan import Shuffled
+from h5_tfds.examples.layout import Layout, Stretches
 from h5_tfds.limits import MIB
 
 _MOST_UNITS = 1 << 22
@@ -31,14 +30,14 @@ def window_bytes(layout: Layout) -> float:
 
 def shuffled(
     layout: Layout, spans: Sequence[range], remote: bool, random: np.random.Generator
-) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
-    """Windows that hold each example once, as (starts, stops, seed) for `window_rows`.
+) -> Iterator[Stretches]:
+    """Windows that hold each example once. Each is read in order, and then permuted.
 
     The examples are cut into units that are cheap to read, and consecutive units form strata.
     Each window takes one unit from every stratum, so it spans a sorted file from end to end.
     """
     window, total = window_bytes(layout), sum(map(layout.nbytes, spans))
-    unit = min(max(layout.chunk_bytes, MIB if remote else MIB / 8), window / 8)
+    unit = min(max(layout.chunk_bytes, MIB if remote else MIB / 4), window / 8)
     unit = max(unit, total / _MOST_UNITS)
     slack = unit if unit >= layout.chunk_bytes else 0  # Mixing comes before decoding only once.
     cuts = [layout.edges(span, math.ceil(layout.nbytes(span) / unit), slack) for span in spans]
@@ -48,13 +47,4 @@ def shuffled(
     owners = random.permuted(strata, axis=1).ravel()[: len(starts)]
     units = np.lexsort((starts, owners))
     for own in np.split(units, np.cumsum(np.bincount(owners))[:-1]):
-        yield starts[own], stops[own], int(random.integers(1 << 62))
-
-
-def window_rows(starts: np.ndarray, stops: np.ndarray, seed: int) -> Shuffled:
-    counts = stops - starts
-    rows = np.repeat(starts - np.cumsum(counts) + counts, counts)
-    rows += np.arange(len(rows))
-    if (starts[1:] < stops[:-1]).any():  # As in 'train+train'.
-        rows.sort()
-    return Shuffled.of(rows, np.random.default_rng(seed).permutation(len(rows)))
+        yield Stretches(starts[own], stops[own])

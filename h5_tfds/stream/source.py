@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from h5_tfds.errors import Error, OutOfRange
+from h5_tfds.examples.layout import Rows
 from h5_tfds.hdf5.reading import RandomAccess
-from h5_tfds.hdf5.selection import Pick
 from h5_tfds.records.shards import Examples, read_records
 
 
-def check_none_dropped(wanted: Pick, found: Pick) -> None:
+def check_none_dropped(wanted: Rows, found: Rows) -> None:
     if len(found) < len(wanted):
         raise Error(
             "`transform` dropped an example, so slices and indices would not name the examples "
@@ -62,7 +62,7 @@ class ExampleSource:
         rows += self._shifts[self._ends.searchsorted(rows, "right")]
         return self._read(rows if len(rows) > 1 else range(rows[0], rows[0] + 1))
 
-    def _read(self, rows: Pick) -> list[Any]:
+    def _read(self, rows: Rows) -> list[Any]:
         with self._access.session() as session:
             if self.parse:
                 found, records = read_records(self.examples, rows, session)

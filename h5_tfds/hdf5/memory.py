@@ -1,0 +1,87 @@
+"""Memory that is kept between reads: decoded chunks, and buffers to use again."""
+
+import collections
+import contextlib
+import math
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+_ALIGNMENT = 64  # TensorFlow adopts a buffer without a copy only if it is aligned so.
+_RECYCLED = 96 << 10  # The allocator reuses smaller buffers by itself.
+
+
+class ChunkCache:
+    """Decoded chunks of which a read needed only a part. The least recently used go first."""
+
+    def __init__(self, capacity: int):
+        self.capacity = capacity
+        self._size = 0
+        self._chunks: collections.OrderedDict[Any, np.ndarray] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Any) -> np.ndarray | None:
+        with self._lock:
+            if key in self._chunks:
+                self._chunks.move_to_end(key)
+            return self._chunks.get(key)
+
+    def put(self, key: Any, chunk: np.ndarray) -> None:
+        with self._lock:
+            if key not in self._chunks and chunk.nbytes <= self.capacity:
+                self._chunks[key] = chunk
+                self._size += chunk.nbytes
+            while self._size > self.capacity:
+                self._size -= self._chunks.popitem(last=False)[1].nbytes
+
+
+class Buffers:
+    """Hands out aligned arrays, and takes their memory back when the last view of one is gone.
+
+    Faulting in fresh pages costs more than decoding into them. The allocator cannot be relied on
+    to keep them: any `Dataset.from_generator` makes glibc return all above 128 KiB at once.
+    """
+
+    def __init__(self, capacity: int):
+        self._capacity = capacity
+        self._spare: dict[int, list[tuple[memoryview, int]]] = {}
+        self._lent: dict[int, tuple[Any, tuple[memoryview, int]]] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if dtype.hasobject or size < 4096:
+            return np.empty(shape, dtype)
+        step = 1 << size.bit_length() - 3  # Four sizes to each doubling.
+        rounded = -(-size // step) * step if size < self._capacity else size
+        try:
+            storage = self._spare[rounded].pop()
+        except (KeyError, IndexError):
+            storage = self._new(rounded)
+        # Every view keeps `owner` alive, so its end means that the memory is free.
+        owner = np.frombuffer(storage[0], np.uint8, size)
+        if _RECYCLED <= size < self._capacity:
+            watch = weakref.ref(owner, self._take_back)
+            self._lent[id(watch)] = watch, storage
+        return owner.view(dtype).reshape(shape)
+
+    def _take_back(self, watch: Any) -> None:
+        if lent := self._lent.pop(id(watch), None):
+            self._spare.setdefault(lent[1][1], []).append(lent[1])
+
+    def _new(self, size: int) -> tuple[memoryview, int]:
+        spares = sorted(self._spare.copy().items())
+        with contextlib.suppress(IndexError):  # Another thread may be quicker.
+            for own, spare in spares:
+                if spare and size < own <= size * 3 // 2:
+                    return spare.pop()
+            # Sizes that no one asks for must not pile up.
+            if sum(own * len(spare) for own, spare in spares) > self._capacity // 8:
+                max(spares, key=lambda pair: pair[0] * len(pair[1]))[1].pop()
+        data = np.empty(size + _ALIGNMENT, np.uint8)
+        return data.data[-data.ctypes.data % _ALIGNMENT :], size
+
+    def release(self) -> None:
+        self._lent.clear()
+        self._spare.clear()
