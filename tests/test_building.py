@@ -80,7 +80,8 @@ def test_shard_counts_and_sizes(tmp_path, data_dir):
     }.items():
         build(data_dir / name, config, files=path)
         sizes = list(map(len, tree_of(data_dir / name, SHARDS).values()))
-        assert len(sizes) > 4 and 100_000 < min(sizes) <= max(sizes) <= 200_000
+        assert len(sizes) > 3 and config.get("min_shard_size", 0) < min(sizes)
+        assert max(sizes) <= config.get("max_shard_size", 300_000)
     assert "more than the 1000" in refusal(build, data_dir, {"num_shards": 1001}, files=path)
 
 

@@ -53,6 +53,12 @@ def test_reading(path):
     assert "is a group" in refusal(tfio.read_hdf5, path, "g")
 
 
+@pytest.mark.parametrize("dtype", "? i1 u2 u4 u8 f2 >f4 f8 c8 c16".split())
+def test_large_reads(tmp_path, dtype):
+    values = noise((1100, 1024), dtype)
+    assert_same(tfio.read_hdf5(write(tmp_path / "a.h5", {"x": values}), "x"), values)
+
+
 def test_a_sub_block_reads_only_its_chunks(tmp_path):
     path = write(tmp_path / "a.h5", {"x": X}, chunks=(3, 2, 3), compression="gzip")
     with h5py.File(path, "r+") as file:

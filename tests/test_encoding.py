@@ -23,7 +23,8 @@ def value(field, random):
     if field.dtype == object:
         strings = (random.bytes(random.integers(0, 150)) for _ in range(int(np.prod(shape))))
         return objects(strings).reshape(shape)
-    return noise(shape, field.dtype, random.integers(1 << 30))
+    values = noise(shape, field.dtype, random.integers(1 << 30))
+    return np.nan_to_num(values) if not shape else values  # Messages with a NaN are never equal.
 
 
 def parsed(record, schema):

@@ -144,7 +144,7 @@ def _indexed(whole: tf.TensorShape, key: Sequence[Any], rank: int | None) -> Any
 
 def tensors_in(key: Sequence[Any]) -> list[tf.Tensor]:
     ends = (e for p in key for e in ((p.start, p.stop, p.step) if isinstance(p, slice) else (p,)))
-    return [end for end in ends if tf.is_tensor(end)]
+    return [end for end in ends if not isinstance(end, int | None) and tf.is_tensor(end)]
 
 
 def with_values(key: Sequence[Any], values: Sequence[Any]) -> tuple[Any, ...]:
@@ -162,4 +162,7 @@ def with_values(key: Sequence[Any], values: Sequence[Any]) -> tuple[Any, ...]:
 def as_tensor(array: np.ndarray) -> tf.Tensor:
     if array.dtype.hasobject:
         return tf.constant(array if math.prod(array.shape) else b"", tf.string, array.shape)
-    return tf.convert_to_tensor(array)
+    adoptable = array.flags.c_contiguous and array.flags.writeable and array.dtype != bool
+    if array.nbytes > 1 << 20 and adoptable and not array.ctypes.data % 64:
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())  # `constant` would copy it.
+    return tf.constant(array)

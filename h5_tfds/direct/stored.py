@@ -16,7 +16,7 @@ from h5_tfds.examples.options import Name
 from h5_tfds.hdf5 import storage
 from h5_tfds.hdf5.array import Array
 from h5_tfds.hdf5.chunked import Chunked
-from h5_tfds.hdf5.reading import Reading, Session
+from h5_tfds.hdf5.reading import RandomAccess, Reading
 from h5_tfds.hdf5.selection import read_picks, split_key
 from h5_tfds.hdf5.source import Source
 from h5_tfds.hdf5.tree import Broken, Dataset, Group, Walk, scanning
@@ -40,7 +40,7 @@ class StoredDataset:
         """By member. A list of varying length is one item of an object array."""
         picks, rest = split_key(key, self.shape)
         array, rank = self._cheapest(picks), len(self.array.shape)
-        with Session(array.source.remote) as session, Reading(session) as reading:
+        with _access(array.source.remote).session() as session, Reading(session) as reading:
             raw = read_picks(array, reading, picks[:rank])
             found = {name: array.values(leaf, raw, reading) for name, leaf in self.leaves.items()}
         for name, values in found.items():
@@ -71,6 +71,11 @@ class StoredDataset:
         grain = self.array.grain(0) if self.array.shape else 1
         rows = max(1, (8 << 20) // max(1, row))
         return -(-rows // grain) * grain if grain * row <= 256 << 20 else rows
+
+
+@functools.cache
+def _access(remote: bool) -> RandomAccess:
+    return RandomAccess(remote, share=32)  # It lasts as long as the process, so it keeps little.
 
 
 def source_of(file: Any) -> Source:

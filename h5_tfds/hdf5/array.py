@@ -115,6 +115,10 @@ class Array:
             self.fill(reading, replaced(box, axis, range(start, stop)), target)
             at += stop - start
 
+    def fill_rows(self, reading: Reading, rows: list[int], out: list[np.ndarray]) -> bool:
+        """Reads each whole row straight into its own bytes, if the storage allows that."""
+        return False
+
     def corrupt(self, cause: Any) -> Error:
         return Error(f"{self} cannot be read: the data is corrupt ({cause}).")
 
@@ -140,6 +144,11 @@ class Contiguous(Array):
         read, flat, row, at = self._reader(reading), as_bytes(out).data, out.strides[0], 0
         for start, stop in spans:
             read(flat[at : (at := at + (stop - start) * row)], self.offset + start * row)
+
+    def fill_rows(self, reading: Reading, rows: list[int], out: list[np.ndarray]) -> bool:
+        size = len(out[0])
+        list(map(self._reader(reading), out, (self.offset + row * size for row in rows)))
+        return True
 
     def _reader(self, reading: Reading) -> Any:
         return reading.bytes(self.source).read_into

@@ -167,6 +167,20 @@ class Chunked(Array):
 
         self._run(reading, job, cut(range(len(numbers)), max(1, file.piece // size)))
 
+    def fill_rows(self, reading: Reading, rows: list[int], out: list[np.ndarray]) -> bool:
+        if self.chunk != (1, *self.shape[1:]):
+            return False
+
+        def job(span: range) -> None:
+            part = slice(span.start, span.stop)
+            if not self._decode_plainly(reading, rows[part], out[part]):
+                chunks = self._decoded(reading, rows[part], [(True, None)] * len(span))
+                for target, chunk in zip(out[part], chunks):
+                    target[:] = chunk
+
+        self._run(reading, job, cut(range(len(rows)), max(1, (256 << 10) // len(out[0]))))
+        return True
+
     def _run(self, reading: Reading, job: Any, spans: list[range]) -> None:
         self.indexed(reading)
         if len(spans) == 1:

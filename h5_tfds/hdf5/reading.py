@@ -34,6 +34,10 @@ class Session(Workers):
         if self._own:
             self._own.release()
 
+    def take(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        out = self.empty((len(rows), *array.shape[1:]), array.dtype)
+        return array.take(rows, axis=0, out=out, mode="clip")  # The default mode copies twice.
+
     def depth(self, block_bytes: float) -> int:
         """How many blocks to make in advance: one for each thread, as far as memory allows."""
         return int(max(1, min(self.threads + 1, limits.memory() // 4 // block_bytes)))
@@ -46,17 +50,19 @@ def default_cache() -> ChunkCache:
 class RandomAccess:
     """Gives each of many small reads a session, all with one chunk cache."""
 
-    def __init__(self, remote: bool):
-        self._remote = remote
+    def __init__(self, remote: bool, share: int = 3):
+        """The cache takes one part in `share` of the memory limit."""
+        self._remote, self._share = remote, share
         self._kept: dict[int, tuple[ChunkCache, Buffers]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RandomAccess, (self._remote,)
+        return RandomAccess, (self._remote, self._share)
 
     def session(self) -> Session:
         # A cache of each process's own: a fork may have copied its lock while it was held.
         if (kept := self._kept.get(os.getpid())) is None:
-            kept = ChunkCache(limits.memory() // 3), Buffers(limits.memory() // 4)
+            size = limits.memory() // self._share
+            kept = ChunkCache(size), Buffers(size)
             self._kept = {os.getpid(): kept}
         return Session(self._remote, *kept)
 

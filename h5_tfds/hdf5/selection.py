@@ -8,7 +8,7 @@ import numpy as np
 
 from h5_tfds import limits
 from h5_tfds.errors import OutOfRange
-from h5_tfds.hdf5.array import Array, Box, replaced
+from h5_tfds.hdf5.array import Array, Box, as_bytes, replaced
 from h5_tfds.hdf5.reading import Reading
 
 Pick = range | np.ndarray  # Consecutive positions, or ascending ones that may repeat.
@@ -38,6 +38,13 @@ def scatter(
     box: Box = tuple(map(bounds, picks))
     row = max(1, math.prod(map(len, replaced(box, axis, range(1)))) * array.dtype.itemsize)
     file, before = reading.bytes(array.source), (slice(None),) * axis
+
+    whole = not axis and all(isinstance(p, range) for p in picks[1:]) and box[1:] == array.whole[1:]
+    if whole and row >= 4096 and array.type.direct and not file.source.remote:
+        targets = as_bytes(out).reshape(len(out), row)
+        own = list(targets) if places is None else list(map(targets.__getitem__, places.tolist()))
+        if array.fill_rows(reading, rows.tolist(), own):
+            return
 
     # A span is a run of rows that is read whole: within one chunk, or across small gaps.
     grain = array.grain(axis)

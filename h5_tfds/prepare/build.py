@@ -42,12 +42,10 @@ class Sharding:
             raise Error(
                 f"num_shards={self.count} is more than the {len(rows)} examples of {split!r}."
             )
+        # A power of two divides among threads and workers with none left waiting.
+        count = 1 << min(max(1, size // max(1, self.least_bytes)), 1024).bit_length() - 1
         # Edges move by up to an eighth of a shard, which the largest size allows for.
-        count = max(
-            min(size // max(1, self.least_bytes), 1024),
-            math.ceil(size / (0.8 * self.most_bytes)),
-            1,
-        )
+        count = max(count, math.ceil(size / (0.8 * self.most_bytes)))
         count = self.count or min(int(count), len(rows))
         share = plan.layout.nbytes(rows) / count
         roomy = size / count * 2 <= self.most_bytes or self.count
@@ -139,7 +137,7 @@ class Build:
 
     def _task(self, name: str, count: int, input: tasks.Input, output: tasks.Output) -> Task:
         remote = locations.is_remote(self.data_dir)
-        footprint = 0 if self.seed is None else 6 * shuffle.BUCKET_BYTES
+        footprint = 0 if self.seed is None else 8 * shuffle.BUCKET_BYTES
         if isinstance(input, tasks.Rows):
             remote |= input.plan.remote
             plan = self.plans[name.partition(".")[0]]

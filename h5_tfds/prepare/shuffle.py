@@ -10,18 +10,20 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from h5_tfds.examples.digest import mix
+from h5_tfds.hdf5.reading import Session
 from h5_tfds.hdf5.source import Source, open_bytes
 from h5_tfds.prepare.staging import Staging
 from h5_tfds.prepare.tasks import Batch, Receipt, Run
 from h5_tfds.records import manifest
 from h5_tfds.records.wire import Records
 
-BUCKET_BYTES = 32 << 20
+BUCKET_BYTES = 16 << 20
 MOST_BUCKETS = 512  # In one spill file.
 
 
@@ -57,40 +59,40 @@ class Spill:
 
     def write(self, batches: Iterator[Batch], run: Run) -> None:
         files = run.receipt["spill"] = {}
-        held: list[Batch] = []
+        held: list[list[Batch]] = []  # For each batch, its part of each bucket.
+        size = 0
         for batch in itertools.chain(batches, [None]):
-            held += [batch] if batch and len(batch[0]) else []
-            if held and (not batch or sum(len(r.data) for _, r in held) >= 2 * BUCKET_BYTES):
+            if batch and len(batch[0]):
+                held.append(self._by_bucket(*batch, run))
+                size += len(batch[1].data)
+            if held and (not batch or size >= 4 * BUCKET_BYTES):
                 name = f"{self.name}.{len(files)}"
-                files[name] = self._write_file(name, held, run)
+                with run.staging.writing(f"spill/{name}") as path, open(path, "wb") as file:
+                    files[name] = _write_buckets(list(zip(*held)), file)
+                held, size = [], 0
 
-    def _write_file(self, name: str, held: list[Batch], run: Run) -> int:
-        numbers, records = _joined(held)
+    def _by_bucket(self, numbers: np.ndarray, records: Records, run: Run) -> list[Batch]:
         numbers = self.permutation(numbers) if self.permutation else numbers
         buckets = ((numbers - self.span.start) // self.span.step).astype(np.uint16)
         order = np.argsort(buckets, kind="stable")
+        numbers, (data, sizes) = numbers[order], records.take(order, run.session)
         edges = np.append(0, np.bincount(buckets, minlength=len(self.span)).cumsum())
-        starts = np.append(0, (records.sizes[order] + 16).cumsum())[edges] + 16 * len(edges)
-        numbers, records = numbers[order], records.take(order)
-        data_edges = np.append(0, records.sizes.cumsum())[edges].tolist()
-        with run.staging.writing(f"spill/{name}") as path, open(path, "wb") as file:
-            file.write(np.stack((starts, edges), axis=1).tobytes())
-            for low, high, first, last in zip(edges, edges[1:], data_edges, data_edges[1:]):
-                file.writelines(
-                    (
-                        numbers[low:high].data,
-                        records.sizes[low:high].data,
-                        records.data[first:last].data,
-                    )
-                )
-            return file.tell()
+        ends = np.append(0, sizes.cumsum())[edges]
+        rows, places = (map(slice, own[:-1].tolist(), own[1:].tolist()) for own in (edges, ends))
+        return [(numbers[r], Records(data[p], sizes[r])) for r, p in zip(rows, places)]
 
 
-def _joined(held: list[Batch]) -> Batch:
-    """Empties `held`, so that the parts are not kept beside the whole."""
-    batch = np.concatenate([n for n, _ in held]), Records.joined([records for _, records in held])
-    held.clear()
-    return batch
+def _write_buckets(buckets: list[Any], file: Any) -> int:
+    """A bucket is its examples' numbers, then their sizes, then their records."""
+    file.seek(16 * (len(buckets) + 1))
+    directory = [(file.tell(), 0)]
+    for parts in buckets:
+        numbers, records = zip(*parts)
+        file.writelines([*numbers, *(r.sizes for r in records), *(r.data for r in records)])
+        directory.append((file.tell(), directory[-1][1] + sum(map(len, numbers))))
+    file.seek(0)
+    file.write(np.array(directory, np.int64))
+    return directory[-1][0]
 
 
 def list_spill(staging: Staging, name: str, span: range, receipts: list[Receipt]) -> None:
@@ -126,26 +128,28 @@ class Gather:
                 ) -> Batch:
                     if name not in sources:
                         sources[name] = Source.at(run.staging.url(f"spill/{name}"))
-                    return _piece(sources[name], bucket)
+                    return _piece(sources[name], bucket, run.session)
 
                 depth = run.session.threads if run.alone and run.session.threads > 4 else 0
                 parts = run.session.ahead(piece, found["files"], depth)
                 if not self.ordered:
                     yield from parts
                 elif held := list(parts):
-                    numbers, records = _joined(held)
+                    numbers = np.concatenate([own for own, _ in held])
+                    records = Records.joined([own for _, own in held], run.session)
+                    del held
                     order = np.argsort(numbers)
                     order = order[slice(*numbers[order].searchsorted((low, high)))]
-                    yield numbers[order], records.take(order)
+                    yield numbers[order], records.take(order, run.session)
                 run.progress(high - low)
 
 
-def _piece(source: Source, bucket: int) -> Batch:
+def _piece(source: Source, bucket: int, session: Session) -> Batch:
     file, directory = open_bytes(source), np.empty(4, np.int64)
     try:
         file.read_into(directory.view(np.uint8), 16 * bucket)
         start, first, stop, last = directory.tolist()
-        file.read_into(data := np.empty(stop - start, np.uint8), start)
+        file.read_into(data := session.empty((stop - start,), np.dtype(np.uint8)), start)
     finally:
         file.close()
     numbers, sizes = data[: 16 * (last - first)].view(np.int64).reshape(2, last - first)

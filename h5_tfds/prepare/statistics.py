@@ -17,8 +17,8 @@ from h5_tfds.hdf5.types import BYTES
 Summary = dict[str, dict[str, Any]]  # By feature. Plain JSON, since it travels in receipts.
 
 _LARGE = 256  # Of features with more elements than this, only a sample counts...
-_SAMPLE = 1 << 15  # ...of this many in each block.
-_MOST_CLASSES = 1024
+_SAMPLE = 1 << 12  # ...of this many in each block.
+_MOST_CLASSES = 256
 _HISTOGRAM_SAMPLE = 4096
 _PREVIEWS = 6
 
@@ -57,7 +57,7 @@ def _ends(values: np.ndarray) -> tuple[Any, Any]:
 def _of_column(field: Field, column: np.ndarray, share: int) -> dict[str, Any]:
     arrays = _arrays(column) or [np.empty(0, field.dtype)]
     size = sum(array.size for array in arrays)
-    large = size > _LARGE * len(column) and len(field.shape) > field.steps and size > 4 * _SAMPLE
+    large = size > _LARGE * len(column) and len(field.shape) > field.steps and size > 32 * _SAMPLE
     parts = [
         a.ravel()[:: _every(a.size, 1 + a.size * _SAMPLE // size) if large else 1] for a in arrays
     ]

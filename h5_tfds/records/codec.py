@@ -59,9 +59,11 @@ def _template(schema: Schema) -> _Template:
         if not field.dense or field.as_stored().dtype == BYTES:
             others.append(field)
             continue
-        width = wire.varint_width(field.dtype) if form(field).encoding == "none" else 0
+        kind = _FLOAT_LIST if field.dtype.kind == "f" else _INT64_LIST
+        kind = kind if form(field).encoding == "none" else _BYTES_LIST
+        width = wire.varint_width(field.dtype) if kind == _INT64_LIST else 0
         size = math.prod(field.sizes) * (width or field.dtype.itemsize)
-        feature = _nested(_INT64_LIST if width else _BYTES_LIST, _nested(b"\x0a", b"", size), size)
+        feature = _nested(kind, _nested(b"\x0a", b"", size), size)
         prefix += _nested(b"\x0a", _key(field.key) + _nested(b"\x12", feature, size), size)
         fixed.append(_Fixed(field, len(prefix), size, width))
         prefix += bytes(size)

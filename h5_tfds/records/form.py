@@ -17,7 +17,7 @@ class Form(NamedTuple):
 def form(field: Field) -> Form:
     field = field.as_stored()
     shape, dtype = field.shape, field.dtype
-    # A list of floats holds float32, and does not keep every NaN; as bytes, uint32 cannot be read.
+    # A list of floats holds only float32; as bytes, uint32 cannot be read.
     only_listed = dtype in (BYTES, np.uint32) or field.kind != "tensor"
     only_bytes = dtype.name in ("float64", "complex64", "complex128")
     lead = int(field.steps)
@@ -29,6 +29,6 @@ def form(field: Field) -> Form:
         if not in_cells:
             return Form(lead, (), "none")
     leaf = shape[lead:]
-    if only_listed or (dtype.kind in "biu" and not leaf):
+    if only_listed or ((dtype.kind in "biu" or dtype == np.float32) and not leaf):
         return Form(lead, leaf, "none")
     return Form(lead, leaf, "zlib" if leaf.count(None) > 1 else "bytes")

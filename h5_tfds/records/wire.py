@@ -1,11 +1,14 @@
 """Varints and TFRecord framing, for whole columns at once."""
 
+import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import fastcrc
 import numpy as np
+
+from h5_tfds.hdf5.reading import Session
 
 HEAD, TAIL = 12, 4  # A length and its checksum; the checksum of the data.
 _crc = fastcrc.crc32.iscsi
@@ -87,17 +90,19 @@ class Records(NamedTuple):
     sizes: np.ndarray  # Of each, with its frame.
 
     @classmethod
-    def joined(cls, parts: list["Records"]) -> "Records":
+    def joined(cls, parts: list["Records"], session: Session) -> "Records":
         if len(parts) == 1:
             return parts[0]
-        return cls(*(np.concatenate(columns) for columns in zip(*parts)))
+        data, sizes = zip(*parts)
+        out = session.empty((sum(map(len, data)),), data[0].dtype)
+        return cls(np.concatenate(data, out=out), np.concatenate(sizes))
 
     @classmethod
     def framing(cls, payloads: list[bytes]) -> "Records":
+        """With blank frames, for payloads whose own file format has checked them."""
         lengths = np.fromiter(map(len, payloads), np.int64, len(payloads))
-        frames = zip(heads(lengths), payloads)
-        data = bytearray().join(part for frame in frames for part in (*frame, bytes(TAIL)))
-        return cls(np.frombuffer(data, np.uint8), lengths + HEAD + TAIL).sealed()
+        data = bytearray(HEAD + TAIL).join([b"", *payloads, b""])
+        return cls(np.frombuffer(data, np.uint8)[TAIL:-HEAD], lengths + HEAD + TAIL)
 
     @property
     def starts(self) -> np.ndarray:
@@ -110,17 +115,16 @@ class Records(NamedTuple):
             return self.data.reshape(len(self.sizes), -1)
         return None
 
-    def take(self, order: np.ndarray) -> "Records":
+    def take(self, order: np.ndarray, session: Session) -> "Records":
         if (matrix := self.matrix) is not None:
-            return Records(matrix.take(order, axis=0).reshape(-1), self.sizes[order])
+            return Records(session.take(matrix, order).reshape(-1), self.sizes[order])
         starts, sizes, view = self.starts[order], self.sizes[order], self.data.data
         parts = map(view.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
         return Records(np.frombuffer(bytearray().join(parts), np.uint8), sizes)
 
     def payloads(self) -> list[bytes]:
-        matrix = self.matrix
-        if matrix is not None and (width := matrix.shape[1] - HEAD - TAIL):
-            return matrix[:, HEAD:-TAIL].view(f"V{width}").ravel().tolist()
+        if (rows := self._rows()) is not None:
+            return [payload for (payload,) in rows]
         return list(map(bytes, self._views()))
 
     def sealed(self) -> "Records":
@@ -138,11 +142,19 @@ class Records(NamedTuple):
             frames, heads(self.sizes - HEAD - TAIL)
         )
 
+    def _rows(self) -> Iterator[tuple[bytes]] | None:
+        """Small records of one size, for which a copy costs less than a view."""
+        matrix = self.matrix
+        if matrix is None or matrix.shape[1] > 2048:
+            return None
+        return struct.iter_unpack(f"{HEAD}x{matrix.shape[1] - HEAD - TAIL}s{TAIL}x", self.data.data)
+
     def _views(self) -> Iterator[Any]:
         starts = self.starts
         bounds = map(slice, (starts + HEAD).tolist(), (starts + self.sizes - TAIL).tolist())
         return map(self.data.data.__getitem__, bounds)
 
     def _checksums(self) -> np.ndarray:
-        small = len(self.data) < 1024 * len(self.sizes)  # Then a copy costs less than a view.
-        return _masked(map(_crc, self.payloads() if small else self._views()), len(self.sizes))
+        rows = self._rows()
+        found = map(_crc, self._views()) if rows is None else itertools.starmap(_crc, rows)
+        return _masked(found, len(self.sizes))

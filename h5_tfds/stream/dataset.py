@@ -118,7 +118,7 @@ class Stream:
             shuffle = item[1].permutation(len(columns[0]))
 
             def permute(i: int) -> None:
-                columns[i] = _taken(columns[i], shuffle, session)
+                columns[i] = session.take(columns[i], shuffle)
 
             # A narrow column is permuted whole, while it fits the processor's cache. A wide one
             # is permuted part by part as it is handed over, which needs no second window.
@@ -135,7 +135,7 @@ class Stream:
             edges = sorted({0, *range(-done % batch, len(shuffle), step), len(shuffle)})
             for part in map(slice, edges, edges[1:]):
                 parts = [
-                    own[part] if _is_narrow(own) else _taken(own, shuffle[part], session)
+                    own[part] if _is_narrow(own) else session.take(own, shuffle[part])
                     for own in columns
                 ]
                 yield self._packed(parts, session)
@@ -163,11 +163,6 @@ class Stream:
 
 def _is_narrow(column: np.ndarray) -> bool:
     return column[:1].nbytes <= 64
-
-
-def _taken(column: np.ndarray, rows: np.ndarray, session: Session) -> np.ndarray:
-    out = session.empty((len(rows), *column.shape[1:]), column.dtype)
-    return column.take(rows, axis=0, out=out, mode="clip")  # The default mode copies twice.
 
 
 def shared_seed(seed: int | None) -> int:
