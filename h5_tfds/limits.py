@@ -32,7 +32,7 @@ def configure(*, threads: int | None = None, memory: int | str | None = None) ->
 
 def threads(remote: bool = False) -> int:
     """Threads that wait on a store use no core, so remote reads get more of them."""
-    return _setting("threads") or max(_cores(), 16 if remote else 1)
+    return _setting("threads") or max(_cores(os.getpid()), 16 if remote else 1)
 
 
 def memory() -> int:
@@ -73,7 +73,8 @@ def _container() -> tuple[float, float]:
     return math.ceil(quota[0] / quota[1]) if quota else math.inf, cap[0] if cap else math.inf
 
 
-def _cores() -> int:
+@functools.cache
+def _cores(process: int) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return int(min(allowed or 1, _container()[0]))
 

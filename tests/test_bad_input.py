@@ -178,7 +178,8 @@ def test_input_past_the_limits_is_refused_in_little_memory(tmp_path):
         import h5_tfds, tensorflow_datasets as tfds
 
         def build(files, **options):
-            tfds.builder("hdf5_generic", files=files, data_dir="out", **options).download_and_prepare()
+            builder = tfds.builder("hdf5_generic", files=files, data_dir="out", **options)
+            builder.download_and_prepare()
 
         assert h5_tfds.list_hdf5_datasets("huge.h5")["/rows"].shape == (10**10, 1000)
         assert h5_tfds.read_hdf5("huge.h5", "rows", 10**9, 10**9 + 2).shape == (2, 1000)

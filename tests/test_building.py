@@ -215,7 +215,8 @@ def test_the_beam_source(rows):
 DRIVER = """
 import sys, tensorflow_datasets as tfds, spied
 config = tfds.download.DownloadConfig(num_shards=8, download_mode=tfds.GenerateMode(sys.argv[4]))
-spied.Spied(files=sys.argv[1], data_dir=sys.argv[2], notes=sys.argv[3]).download_and_prepare(download_config=config)
+builder = spied.Spied(files=sys.argv[1], data_dir=sys.argv[2], notes=sys.argv[3])
+builder.download_and_prepare(download_config=config)
 """
 REUSE, REBUILD = tfds.GenerateMode.REUSE_DATASET_IF_EXISTS, tfds.GenerateMode.REUSE_CACHE_IF_EXISTS
 

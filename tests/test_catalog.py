@@ -60,11 +60,12 @@ def test_both_teams(tmp_path, data_dir, cells, catalog):
     )
     assert "1.0.0, 1.1.0" in catalog("show", "cells", where=moved)
     code = """
-import json, pathlib
-print(sorted(reference.tfds_name() for reference in tfds.core.utils.file_utils.list_datasets_in_data_dir(sys.argv[1])))
+references = tfds.core.utils.file_utils.list_datasets_in_data_dir(sys.argv[1])
+print(sorted(reference.tfds_name() for reference in references))
 old, new = (tfds.builder(f"cells:{v}", data_dir=sys.argv[1]) for v in ("1.0.0", "1.1.0"))
 print([b.info.splits["train"].num_examples for b in (old, new)], old.info.metadata["@site"])
-print([b.as_dataset("train", shuffle_files=True, batch_size=-1)["x"].numpy()[-1].item() for b in (old, new)])
+wholes = [b.as_dataset("train", shuffle_files=True, batch_size=-1) for b in (old, new)]
+print([whole["x"].numpy()[-1].item() for whole in wholes])
 """
     assert python(STOCK + code, moved).stdout.splitlines() == [
         "['cells:1.0.0', 'cells:1.1.0']",

@@ -84,6 +84,8 @@ def test_a_hook_drops_examples(tmp_path, data_dir):
     assert sorted(example["n"] for example in shuffled.as_data_source("train")) == expected
     Path(path).unlink()
     assert len(Odds(files=path, data_dir=data_dir).as_dataset("train")) == 30
+    assert "no such file" in refusal(Odds, files=tmp_path / "other.h5", data_dir=data_dir)
+    assert "no such file" in refusal(Odds, files=path, data_dir=data_dir, window=2)
 
 
 def test_a_hook_that_its_sample_misjudged(tmp_path, data_dir):

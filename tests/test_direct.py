@@ -53,7 +53,7 @@ def test_reading(path):
     assert "is a group" in refusal(tfio.read_hdf5, path, "g")
 
 
-@pytest.mark.parametrize("dtype", "? i1 u2 u4 u8 f2 >f4 f8 c8 c16".split())
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "u4", "u8", "f2", ">f4", "f8", "c8", "c16"])
 def test_large_reads(tmp_path, dtype):
     values = noise((1100, 1024), dtype)
     assert_same(tfio.read_hdf5(write(tmp_path / "a.h5", {"x": values}), "x"), values)

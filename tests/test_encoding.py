@@ -14,7 +14,7 @@ from h5_tfds.hdf5.reading import Session
 from h5_tfds.prepare.shuffle import Permutation
 from h5_tfds.records import codec
 
-DTYPES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16 O".split()
+DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16", "O"]
 SHAPES = st.lists(st.none() | st.integers(0, 3) | st.just(70), max_size=3).map(tuple)
 
 

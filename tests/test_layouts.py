@@ -300,7 +300,8 @@ def test_five_thousand_files_with_few_descriptors(tmp_path):
         import h5_tfds, tensorflow_datasets as tfds
         for streaming in (True, False):
             kwargs = {"files": "in", "streaming": streaming}
-            source = tfds.data_source("hdf5_generic", split="train", data_dir="out", builder_kwargs=kwargs)
-            print([example["x"] for example in source] == sorted(2 * list(range(5000))))
+            source = tfds.data_source("hdf5_generic", data_dir="out", builder_kwargs=kwargs)
+            found = [example["x"] for example in source["train"]]
+            print(found == sorted(2 * list(range(5000))))
     """
     assert python(code, cwd=tmp_path).stdout.split() == ["True", "True"]

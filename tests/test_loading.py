@@ -28,7 +28,7 @@ def ys(dataset):
 
 
 def test_every_number_type_in_either_byte_order(tmp_path, read):
-    kinds = "i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16 ?".split()
+    kinds = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16", "?"]
     contents = {
         f"{name}/{kind}{'le' if order == '<' else 'be'}": noise(shape, order + kind)
         for kind in kinds
@@ -187,7 +187,8 @@ def test_stock_tfds_loads_the_same_bits(tmp_path, data_dir):
     tfds.builder(
         "hdf5_generic", files=path, dataset_name="bits", version="1.2.0", data_dir=data_dir
     ).download_and_prepare()
-    code = "np.savez(sys.argv[2], **tfds.load('bits:1.2.0', data_dir=sys.argv[1], batch_size=-1)['train'])"
+    code = "splits = tfds.load('bits:1.2.0', data_dir=sys.argv[1], batch_size=-1)\n"
+    code += "np.savez(sys.argv[2], **splits['train'])"
     python(STOCK + code, data_dir, tmp_path / "out.npz")
     assert_same(dict(np.load(tmp_path / "out.npz")), contents)
 
@@ -294,8 +295,8 @@ def test_importing_and_preparing_load_no_framework(rows, data_dir):
         import tensorflow_datasets as tfds
         for streaming in (True, False):
             kwargs = {"files": sys.argv[1], "streaming": streaming}
-            source = tfds.data_source("hdf5_generic", split="train", data_dir=sys.argv[2], builder_kwargs=kwargs)
-            assert source[7]["y"] == 7
+            source = tfds.data_source("hdf5_generic", data_dir=sys.argv[2], builder_kwargs=kwargs)
+            assert source["train"][7]["y"] == 7
         assert not main(["catalog", "list", "--data-dir", sys.argv[2]])
         assert not {"tensorflow", "apache_beam"} & set(sys.modules)
     """

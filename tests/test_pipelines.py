@@ -205,9 +205,11 @@ def test_pytorch_workers(source, tmp_path):
         source = pickle.load(open(sys.argv[1], "rb"))
         source[0]  # What this opens and caches must not harm the workers.
         for method in ("fork", "spawn"):
-            batches = list(torch.utils.data.DataLoader(source, 32, True, num_workers=2, multiprocessing_context=method))
+            workers = {"num_workers": 2, "multiprocessing_context": method}
+            batches = list(torch.utils.data.DataLoader(source, 32, True, **workers))
             x, y = (torch.cat([batch[key] for batch in batches]) for key in "xy")
-            print(sorted(y.tolist()) == list(range(100, 500)) and bool((x == y[:, None].double() / 3).all()))
+            assert (x == y[:, None].double() / 3).all()
+            print(sorted(y.tolist()) == list(range(100, 500)))
     """
     assert python(code, tmp_path / "source").stdout.split() == ["True", "True"]
 
@@ -220,13 +222,18 @@ for streaming in (True, False):
     for shuffle in (False, True):
         def load(batch_size, context=None):
             return tfds.load(
-                "hdf5_generic", split="train", batch_size=batch_size, shuffle_files=shuffle, data_dir=sys.argv[2],
-                read_config=tfds.ReadConfig(input_context=context), builder_kwargs={"files": sys.argv[1], "streaming": streaming},
+                "hdf5_generic", split="train", batch_size=batch_size, shuffle_files=shuffle,
+                data_dir=sys.argv[2], read_config=tfds.ReadConfig(input_context=context),
+                builder_kwargs={"files": sys.argv[1], "streaming": streaming},
             )
-        by_function = strategy.distribute_datasets_from_function(lambda context: load(8, context))
-        for way, dataset in (("function", by_function), ("auto", strategy.experimental_distribute_dataset(load(16)))):
+        ways = {
+            "function": strategy.distribute_datasets_from_function(lambda c: load(8, c)),
+            "auto": strategy.experimental_distribute_dataset(load(16)),
+        }
+        for way, dataset in ways.items():
             for epoch in range(2):
-                seen[f"{streaming} {shuffle} {way} {epoch}"] = [int(y) for batch in dataset for y in strategy.experimental_local_results(batch["y"])[0]]
+                own = (strategy.experimental_local_results(batch["y"])[0] for batch in dataset)
+                seen[f"{streaming} {shuffle} {way} {epoch}"] = [int(y) for ys in own for y in ys]
 print(json.dumps(seen))
 """
 

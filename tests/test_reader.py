@@ -16,7 +16,8 @@ from h5_tfds.direct import stored
 from h5_tfds.hdf5.chunked import Chunked
 from h5_tfds.hdf5.source import LocalBytes
 
-DTYPES = [order + kind for order in "<>" for kind in "i2 i4 i8 u2 u4 u8 f2 f4 f8 c8 c16".split()]
+KINDS = ["i2", "i4", "i8", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
+DTYPES = [order + kind for order in "<>" for kind in KINDS]
 DTYPES += ["i1", "u1", "?", "S5"]
 OURS = {
     "none": {},

@@ -66,7 +66,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
     ):
         state = dict(options, data_dir=data_dir, config=config, file_format=file_format)
         self._formats = _formats(file_format)
-        collection = self._collection = self.name in recipes.BY_NAME
+        collection = self._collection = self.name in (*recipes.BY_NAME, Hdf5Builder.name)
         version = options.pop("version", None)
         version = None if version is None else str(version)
         config = None if collection else super()._create_builder_config(config, version)
@@ -85,7 +85,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         self._stored: Manifest | None = None
         self._outline: Outline | None = None
         self._version = self._pick_version(version)
-        self._scan()
+        self._scan(files_given="files" in options)
         self._locate()
         with tfds.core.utils.temporary_assignment(self, "_initialising", True):
             super().__init__(config=self._builder_config, version=str(self._version))
@@ -119,7 +119,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
             raise Error(f"{self.name}:{self._version} cannot be built again without its files.")
         return self._outline
 
-    def _scan(self) -> None:
+    def _scan(self, files_given: bool) -> None:
         """A subclass's dataset that is prepared needs no files, nor does an older version."""
         stored = None
         if not self._collection and not self._options.streaming:
@@ -132,7 +132,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         try:
             found = self._RECIPE.outline(self._options, **self._own_options)
         except MissingFile:
-            if stored:
+            if stored and identity.stands_in(stored, self._public_options(), files_given):
                 return
             raise
         if type(self).transform is not Hdf5Builder.transform or self.FEATURES:
@@ -154,8 +154,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         if not self._outline:
             assert self._stored
             return self._stored
-        options = self._options.public() | self._own_options
-        options.pop("streaming", None)
+        options = self._public_options()
         hooked = type(self).transform is not Hdf5Builder.transform
         hook = identity.hook_digest(type(self).transform) if hooked else None
         return Manifest(
@@ -173,6 +172,10 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
             in_file_order=self._options.seed is None,
             max_examples=self._max_examples,
         )
+
+    def _public_options(self) -> dict[str, Any]:
+        options = self._options.public() | self._own_options
+        return {name: value for name, value in options.items() if name != "streaming"}
 
     def _find_folder(self) -> None:
         parts = [self._own_config.name] if self._own_config else []

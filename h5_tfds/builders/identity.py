@@ -51,6 +51,12 @@ def _canonical(options: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(without_locations(options), sort_keys=True))
 
 
+def stands_in(stored: Manifest, options: dict[str, Any], files_given: bool) -> bool:
+    """Whether a build is what was asked for, though its files are not here to tell."""
+    same_files = not files_given or options.get("files") == stored.options.get("files")
+    return same_files and _canonical(options) == _canonical(stored.options)
+
+
 def hook_digest(function: Callable[..., Any]) -> str:
     """Of its code, whatever its comments and layout."""
     try:

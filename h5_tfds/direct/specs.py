@@ -162,7 +162,7 @@ def with_values(key: Sequence[Any], values: Sequence[Any]) -> tuple[Any, ...]:
 def as_tensor(array: np.ndarray) -> tf.Tensor:
     if array.dtype.hasobject:
         return tf.constant(array if math.prod(array.shape) else b"", tf.string, array.shape)
-    adoptable = array.flags.c_contiguous and array.flags.writeable and array.dtype != bool
-    if array.nbytes > 1 << 20 and adoptable and not array.ctypes.data % 64:
+    large = array.nbytes > 1 << 20 and array.dtype != bool
+    if large and array.flags.carray and not array.ctypes.data % 64:
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())  # `constant` would copy it.
     return tf.constant(array)

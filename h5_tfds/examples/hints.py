@@ -47,7 +47,7 @@ def split_groups(
         )
     others = (n for n in links if shown_as(n) and n not in [group.name for group in groups])
     beside = [] if paths else [n for o in others if isinstance(n := parent.child(o), Node)]
-    for name, group in zip(names, groups):
+    for name, group in sorted(zip(names, groups), key=lambda pair: pair[0] != "train"):
         if spec.name in (None, name):
             yield name, group, beside
 

@@ -52,6 +52,8 @@ def _expanded(entry: str) -> list[str]:
     if locations.is_web(entry):
         return [entry]
     remote = locations.is_remote(entry)
+    if entry != locations.public(entry):
+        raise Error(f"{locations.public(entry)}: a store's keys belong in its environment.")
     store = locations.filesystem(entry) if remote else os.path
     with locations.reaching(entry):
         if store.isfile(entry):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 _ALIGNMENT = 64  # TensorFlow adopts a buffer without a copy only if it is aligned so.
-_RECYCLED = 96 << 10  # The allocator reuses smaller buffers by itself.
+_RECYCLED = 96 << 10  # Smaller buffers are cheap to copy, and the allocator reuses them.
 
 
 class ChunkCache:
@@ -51,7 +51,7 @@ class Buffers:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
-        if dtype.hasobject or size < 4096:
+        if dtype.hasobject or size < _RECYCLED:
             return np.empty(shape, dtype)
         step = 1 << size.bit_length() - 3  # Four sizes to each doubling.
         rounded = -(-size // step) * step if size < self._capacity else size
@@ -61,7 +61,7 @@ class Buffers:
             storage = self._new(rounded)
         # Every view keeps `owner` alive, so its end means that the memory is free.
         owner = np.frombuffer(storage[0], np.uint8, size)
-        if _RECYCLED <= size < self._capacity:
+        if size < self._capacity:
             watch = weakref.ref(owner, self._take_back)
             self._lent[id(watch)] = watch, storage
         return owner.view(dtype).reshape(shape)

@@ -96,7 +96,7 @@ class Reading:
             raise problem from None
 
     def scratch(self, size: int) -> np.ndarray:
-        return self.session.empty((size,), _BYTE) if size >> 16 else np.empty(size, _BYTE)
+        return self.session.empty((size,), _BYTE)
 
     def bytes(self, source: Source) -> LocalBytes | RemoteBytes:
         if source not in self._bytes:

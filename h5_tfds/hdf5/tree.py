@@ -5,6 +5,7 @@ import itertools
 import os
 import posixpath
 import re
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,7 @@ class Scope:
         folders = [*map(_resolved, homes), *self.allowed]
         # Like the library, look for a file that has moved beside the one that names it.
         names = [name, posixpath.basename(name)] if posixpath.isabs(name) else [name]
+        names = list(map(urllib.parse.quote, names)) if locations.is_web(of.url) else names
         outside = False
         for candidate, home in ((candidate, home) for candidate in names for home in homes):
             url = _resolved(posixpath.join(home, candidate))
