@@ -11,6 +11,14 @@ def _number(value):
     return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _either(rows):
+    """A stream of compressed data has two targets, and need meet only one."""
+    for first, second in itertools.pairwise(rows):
+        if second["against"] == "decompression limit":
+            first["met"] = second["met"] = first["met"] or second["met"]
+    return rows
+
+
 def tables(results, titles):
     lines = []
     for section, rows in itertools.groupby(results, lambda result: result["section"]):
@@ -20,7 +28,7 @@ def tables(results, titles):
             "| What | h5_tfds | Against | Theirs | Ratio | Target |",
             "|---|--:|---|--:|--:|---|",
         ]
-        for row in rows:
+        for row in _either(list(rows)):
             target = (
                 "" if row["target"] is None else f"{'≤' if row['at_most'] else '≥'} {row['target']}"
             )

@@ -56,6 +56,7 @@ def test_shapes_and_types_come_from_all_files(tmp_path, read):
     [
         ({"x": np.ones(2), "y": [1, 2]}, ["int64", "float64"]),
         ({"x": np.ones((2, 1), int), "y": [1, 2]}, ["rank"]),
+        ({"x": [1, 2], "y": 1}, ["rank"]),
         ({"x": [1, 2]}, ["/y", "`default`"]),
     ],
 )
@@ -85,6 +86,13 @@ def test_companion_files(tmp_path, read):
     assert_same(column(read(x, fields=fields), "label"), np.arange(4, dtype="u1"))
     write(y, {"y": np.zeros((3, 1, 1, 1))})
     assert "y.h5" in refusal(read, x, fields=fields)
+
+
+def test_listed_companions_pair_up_as_written(tmp_path, read):
+    files = [write(tmp_path / f"{name}.h5", {"x": [n]}) for n, name in enumerate("bca")]
+    labels = [write(tmp_path / f"{name}.h5", {"y": [n]}) for n, name in enumerate("zxy")]
+    examples = read(files, fields={"x": "x", "y": {"files": labels}})
+    assert examples == [{"x": n, "y": n} for n in (2, 0, 1)]
 
 
 def test_groups_that_name_splits(tmp_path, read):

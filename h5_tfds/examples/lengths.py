@@ -32,8 +32,14 @@ def side_tables(roots: list[Root], axis: int | str) -> set[Name]:
                 sides.add(name)
             else:
                 weights[name] += variable.values.nbytes
+    for name in sides & weights.keys():
+        shapes = {
+            root.variables[name].values.shape: root for root in roots if name in root.variables
+        }
+        lines = "".join(f"\n  {root}: {shape}" for shape, root in list(shapes.items())[:12])
+        raise Error(f"{'/'.join(name)} differs in rank: only at times has it a row axis.{lines}")
     if not weights or isinstance(axis, str):  # A name leaves nothing to infer from lengths.
-        return sides - set(weights)
+        return sides
     main = max(weights, key=weights.__getitem__)
     having = [root for root in roots if main in root.variables]
     longest = max(having, key=lambda root: length(root.variables[main], axis) or 0)

@@ -165,12 +165,7 @@ def _requests(options: Options, extras: tuple[FieldSpec, ...]) -> Iterator[Reque
         for position, field in enumerate(spec.fields or ()):
             if files := field.files:
                 files = files.get(spec.name or "train", []) if isinstance(files, dict) else files
-                companions[position] = patterns.expand(files)
-                if len(companions[position]) != len(urls):
-                    raise Error(
-                        f"The field {field.path!r} has {len(companions[position])} companion "
-                        f"files for {len(urls)} files; they pair up one to one."
-                    )
+                companions[position] = patterns.companions(spec.files, files)
         kept = math.floor(round(len(urls) * options.file_fraction, 9))
         if not kept:
             raise MissingFile(
@@ -178,7 +173,7 @@ def _requests(options: Options, extras: tuple[FieldSpec, ...]) -> Iterator[Reque
             )
         for i, url in enumerate(urls[:kept]):
             described = max(1, _DESCRIBED_ROOTS // kept) if i < _DESCRIBED_ROOTS else 0
-            own = {position: found[i] for position, found in companions.items()}
+            own = {position: found[url] for position, found in companions.items()}
             label = locations.public(url).removeprefix(folder)
             yield Request(url, label, spec, options, own, described, extras)
 

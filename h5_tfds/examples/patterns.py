@@ -35,13 +35,33 @@ def entries(files: Any, folder: str = "") -> list[str]:
     return [whole] if parts == [text] else entries(parts, folder)
 
 
-def expand(files: Any) -> list[str]:
-    found = {url for entry in entries(files) for url in _expanded(entry)}
+def as_listed(files: Any) -> list[str]:
+    """In the order of the entries, and in natural order within a glob or a folder."""
+    found = [url for entry in entries(files) for url in sorted(_expanded(entry), key=_order)]
     if not found:
         raise MissingFile("`files` is empty.")
-    ordered = sorted(found, key=lambda url: natural(locations.public(url)))
     # One file that two entries spell differently is still one file.
-    return list({_identity(url): url for url in ordered}.values())
+    return list({_identity(url): url for url in found}.values())
+
+
+def expand(files: Any) -> list[str]:
+    return sorted(as_listed(files), key=_order)
+
+
+def companions(files: Any, others: Any) -> dict[str, str]:
+    """Two lists pair up as they are written; a glob or a folder pairs up in natural order."""
+    order = as_listed if min(len(entries(files)), len(entries(others))) > 1 else expand
+    mine, theirs = order(files), as_listed(others)
+    if len(mine) != len(theirs):
+        raise Error(
+            f"There are {len(theirs)} companion files for {len(mine)} files, such as "
+            f"{locations.public(theirs[0])}; they pair up one to one."
+        )
+    return dict(zip(mine, theirs))
+
+
+def _order(url: str) -> Any:
+    return natural(locations.public(url))
 
 
 def _identity(url: str) -> str:

@@ -22,12 +22,9 @@ Runner = Callable[[Sequence[Task], Staging, Progress], None]
 
 def on_threads(tasks: Sequence[Task], staging: Staging, progress: Progress) -> None:
     with Session(any(task.remote for task in tasks), default_cache()) as session:
-        # Many threads help one task more than they help many: memory then stays bounded.
-        most = max(1, min(limits.threads(), limits.memory() // max(t.footprint for t in tasks)))
-        alone = min(len(tasks), most) < session.threads
-        session.each(
-            lambda task: task(Run(staging, session, alone, progress)), tasks, 1 if alone else most
-        )
+        fitting = max(1, limits.memory() // max(task.footprint for task in tasks))
+        count = min(len(tasks), limits.threads(), fitting)
+        session.each(lambda task: task(Run(staging, session, count, progress)), tasks, count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +92,7 @@ def run_packed(packed: bytes, staging: Staging) -> None:
         # A runner may lose a result, and run again what has been done.
         if manifest.read_json(staging.url(f"receipts/{task.name}")) is None:
             with Session(task.remote, default_cache()) as session:
-                task(Run(staging, session, alone=True))
+                task(Run(staging, session, tasks=1))
     except Error as error:
         failure = {"message": str(error), "storage": isinstance(error, StorageError)}
         staging.put(FAILURE, json.dumps(failure).encode())

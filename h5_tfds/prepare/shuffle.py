@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from h5_tfds import locations
 from h5_tfds.examples.digest import mix
 from h5_tfds.hdf5.reading import Session
 from h5_tfds.hdf5.source import Source, open_bytes
@@ -130,7 +131,7 @@ class Gather:
                         sources[name] = Source.at(run.staging.url(f"spill/{name}"))
                     return _piece(sources[name], bucket, run.session)
 
-                depth = run.session.threads if run.alone and run.session.threads > 4 else 0
+                depth = run.depth(BUCKET_BYTES / 8) if locations.is_remote(run.staging.home) else 0
                 parts = run.session.ahead(piece, found["files"], depth)
                 if not self.ordered:
                     yield from parts

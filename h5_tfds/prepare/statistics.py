@@ -19,7 +19,7 @@ Summary = dict[str, dict[str, Any]]  # By feature. Plain JSON, since it travels 
 _LARGE = 256  # Of features with more elements than this, only a sample counts...
 _SAMPLE = 1 << 12  # ...of this many in each block.
 _MOST_CLASSES = 256
-_HISTOGRAM_SAMPLE = 4096
+_HISTOGRAM_SAMPLE = 1024
 _PREVIEWS = 6
 
 

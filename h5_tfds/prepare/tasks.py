@@ -33,9 +33,14 @@ class Run:
 
     staging: Staging
     session: Session
-    alone: bool  # No other tasks keep the threads busy.
+    tasks: int  # How many run at once, and so share the session.
     progress: Callable[[int], Any] = lambda count: None
     receipt: Receipt = dataclasses.field(default_factory=dict)
+
+    def depth(self, block_bytes: float) -> int:
+        """How many blocks to make in advance. None, if other tasks keep all threads busy."""
+        busy = 1 < self.tasks >= self.session.threads
+        return 0 if busy else self.session.depth(block_bytes) // self.tasks
 
 
 class Input(Protocol):
@@ -90,7 +95,7 @@ class Rows:
         digests: digest.Digests = collections.Counter()
         summary: statistics.Summary = {}
         for count, numbers, records, own, part in session.ahead(
-            encoded, blocks, session.depth(2 * size) if run.alone else 0
+            encoded, blocks, run.depth(2 * size)
         ):
             digests.update(own)
             summary = statistics.merge([summary, part], plan.schema)
