@@ -120,7 +120,7 @@ def many_episodes(path, batch):
 
     def episodes():
         with h5py.File(path) as file:
-            for group in file["data"].values():
+            for group in list(file["data"].values()):  # The view would hold h5py's lock.
                 yield episode(group, lambda group, name: _read(group.id, name.encode()))
 
     with h5py.File(path) as file:
