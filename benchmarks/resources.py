@@ -36,7 +36,7 @@ JOBS = {
 
 
 def memory(bench):
-    """Peak memory above the imports (raw is 10 GB, gzip 5 GB)"""
+    """Peak memory above the imports (raw is 10 GB, gzip 3 GB)"""
     jobs = JOBS | {
         "LIBERO build": (
             preparing.libero_source(),
@@ -45,8 +45,7 @@ def memory(bench):
     }
     cases = [
         ("raw", 2.75, ["stream", "shuffled stream", "build", "Beam build", "Beam preshuffle"]),
-        ("gzip", 7, ["stream", "shuffled stream"]),
-        ("auto", 9, ["shuffled stream"]),
+        ("gzip", 4, ["stream", "shuffled stream"]),
         ("table", 2, ["stream", "build"]),
         ("episodes", 1, ["LIBERO build"]),
     ]

@@ -76,6 +76,9 @@ class Buffers:
             for own, spare in spares:
                 if spare and size < own <= size * 3 // 2:
                     return spare.pop()
+            for own, spare in spares:
+                if size * 2 // 3 <= own < size:  # The new one will serve in their place.
+                    spare.clear()
             # Sizes that no one asks for must not pile up.
             if sum(own * len(spare) for own, spare in spares) > self._capacity // 8:
                 max(spares, key=lambda pair: pair[0] * len(pair[1]))[1].pop()
