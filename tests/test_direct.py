@@ -170,7 +170,8 @@ def test_ctrl_c_abandons_a_read(tmp_path):
             file["x"].id.write_direct_chunk((row, 0), chunk)
     # Counts chunks and not seconds: after the signal, each thread ends with the job that it has.
     code = """if True:
-        import sys, threading, time, imagecodecs, h5_tfds
+        import signal, sys, threading, time, imagecodecs, h5_tfds
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         decode, calls = imagecodecs.deflate_decode, []
         def slowly(*args, **kwargs):
             calls.append(len(calls) == 20 and print(flush=True))

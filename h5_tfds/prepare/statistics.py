@@ -158,7 +158,8 @@ def sorted_labels(schema: Schema, summary: Summary) -> list[str]:
 
 def previews(schema: Schema, block: Block) -> dict[str, Any]:
     """A few small images, curves or texts for each feature that has any to show."""
-    found = {field.key: _preview(field, block.columns[field.name]) for field in schema[:200]}
+    with np.errstate(all="ignore"):
+        found = {field.key: _preview(field, block.columns[field.name]) for field in schema[:200]}
     return {key: preview for key, preview in found.items() if preview}
 
 
@@ -200,9 +201,8 @@ def _thumbnail(item: Any) -> str:
             item = item.take(item.shape[axis] // 2, axis)
         item = item[:: len(item) // 256 + 1, :: item.shape[1] // 256 + 1]
         if item.dtype != np.uint8:
-            with np.errstate(all="ignore"):
-                item = np.nan_to_num(np.real(item).astype(float), posinf=0, neginf=0)
-                item = np.nan_to_num((item - item.min()) / np.ptp(item) * 255).astype(np.uint8)
+            item = np.nan_to_num(np.real(item).astype(float), posinf=0, neginf=0)
+            item = np.nan_to_num((item - item.min()) / np.ptp(item) * 255).astype(np.uint8)
         image = Image.fromarray(np.ascontiguousarray(item))
     image = image.convert("RGB")
     image.thumbnail((112, 112))
