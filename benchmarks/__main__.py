@@ -64,11 +64,8 @@ def main():
         if not args.only:
             (args.folder / f"{name}.json").write_text(json.dumps(bench.results))
     if args.docs:
-        results = [
-            row
-            for name in sections
-            for row in json.loads((args.folder / f"{name}.json").read_text())
-        ]
+        kept = [path for name in sections if (path := args.folder / f"{name}.json").exists()]
+        results = [row for path in kept for row in json.loads(path.read_text())]
         report.write(results, {name: run.__doc__ for name, run in sections.items()})
 
 

@@ -21,7 +21,7 @@ def times(count, call):
 
 def random_batches(bench):
     """Random batches of 256 from a data source"""
-    for workload in bench.wanted([ALL[name] for name in ("raw", "row", "gzip")]):
+    for workload in bench.wanted([ALL[name] for name in ("raw", "row")]):
         random_batches_of(bench, workload, bench.path(workload))
 
 
@@ -49,11 +49,11 @@ def random_batches_of(bench, workload, path):
 
         for source in sources.values():
             np.testing.assert_equal(source.__getitems__([9, 0, 77]), by_row([9, 0, 77]))
-        count = 2 if workload.name == "gzip" else 50
+        count = 50
         contenders = {key: batches(source.__getitems__, count) for key, source in sources.items()}
         rates = bench.race(contenders | {"h5py": batches(by_row, count)})
     for key in sources:
-        target = {"raw": 10, "row": 3}.get(workload.name, 1)
+        target = {"raw": 10, "row": 3}[workload.name]
         bench.note(f"{workload.name}, {key}", rates[key], "h5py row by row", rates["h5py"], target)
         bench.scratch(key)
 

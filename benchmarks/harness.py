@@ -33,11 +33,14 @@ class Bench:
         shutil.rmtree(path := self.folder / name, ignore_errors=True)
         return path
 
-    def reset(self):
-        """Before a build. A virtual machine pays again for memory that has lain free for seconds,
-        which would tax whichever contender follows a slow one; so that memory is touched first."""
-        self.scratch()
-        np.ones(3 << 30, np.uint8)
+    def reset(self, source):
+        """Before each build, warms the page cache and the memory that the shards will take.
+
+        A virtual machine pays again for memory that has lain free for seconds, which would tax
+        whichever contender follows a slow one.
+        """
+        shutil.copyfile(source, copy := self.scratch().with_name("warm"))
+        copy.unlink()
 
     def race(self, contenders, before=lambda: None, repeats=None):
         """The median rate of each. A contender does its work, and returns how much that was."""

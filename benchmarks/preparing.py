@@ -1,6 +1,7 @@
 """Preparing, and reading what was prepared."""
 
 import contextlib
+import functools
 import io
 import re
 import time
@@ -80,7 +81,7 @@ def prepare(bench):
             "shuffled": lambda path=path, out=out: count(ours(path, out, preshuffle=True)),
             "hand": lambda small=small, out=out: count(by_hand(small, out)),
         }
-        rates = bench.race(contenders, bench.reset)
+        rates = bench.race(contenders, functools.partial(bench.reset, path))
         bench.note(name, rates["ours"], "hand-written builder", rates["hand"], target)
         if "hugging_face" in bench.peers:
             theirs = bench.peer(
@@ -145,7 +146,7 @@ def beam(bench):
             ),
             "hand": lambda path=path, out=out: count(by_hand(path, out, beam_runner=FnApiRunner())),
         }
-        rates = bench.race(contenders, bench.reset, 1)
+        rates = bench.race(contenders, functools.partial(bench.reset, path), 1)
         bench.note(workload.name, rates["ours"], "hand-written on Beam", rates["hand"], 10)
     seconds = []
     for shards in (10_000, 100_000):
