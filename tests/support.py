@@ -9,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import tensorflow_datasets as tfds
 
 import h5_tfds
 
@@ -84,6 +85,16 @@ def column(examples, key):
         examples = [example[part] for example in examples]
     alike = all(isinstance(e, np.ndarray) and e.shape == examples[0].shape for e in examples)
     return np.stack(examples) if alike else examples
+
+
+def build(data_dir, config=None, cls=None, **options):
+    builder = (cls or tfds.builder_cls("hdf5_generic"))(data_dir=data_dir, **options)
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(**config or {}))
+    return builder
+
+
+def ys(builder, split="train"):
+    return [int(example["y"]) for example in builder.as_data_source(split)]
 
 
 def refusal(call, *arguments, **options):

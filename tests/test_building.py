@@ -1,4 +1,4 @@
-"""Shards, the global shuffle, Beam runners, and builds that meet with failure."""
+"""Shards, Beam runners, and builds that meet with failure."""
 
 import collections
 import os
@@ -18,14 +18,13 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.util import assert_that, equal_to
 from loopback import dask_cluster, fn_api_on_loopback, running, wait_for
 from spied import Spied
-from support import ROOT, assert_same, column, noise, plain, refusal, tree_of, write
+from support import ROOT, build, noise, refusal, tree_of, write, ys
 
 import h5_tfds
 from h5_tfds.catalog.entries import Catalog
 from h5_tfds.catalog.prune import prune
 from h5_tfds.cli.main import main
 from h5_tfds.hdf5.reading import Session
-from h5_tfds.prepare import shuffle
 
 WITH_TESTS = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
 SHARDS = "*.*record-*"
@@ -45,16 +44,6 @@ def rows(tmp_path):
 def notes(tmp_path):
     (tmp_path / "notes").mkdir()
     return tmp_path / "notes"
-
-
-def build(data_dir, config=None, cls=None, **options):
-    builder = (cls or tfds.builder_cls("hdf5_generic"))(data_dir=data_dir, **options)
-    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(**config or {}))
-    return builder
-
-
-def ys(builder, split="train"):
-    return [int(example["y"]) for example in builder.as_data_source(split)]
 
 
 def on_dask(address):
@@ -97,45 +86,6 @@ def test_shards_balance_bytes_and_tasks_carry_only_their_part(tmp_path, data_dir
     plan = builder.outline.plans["train"]
     part = pickle.dumps(plan.part(range(500, 550), Session()))
     assert b"/5.h5" in part and b"/6.h5" not in part
-
-
-@pytest.mark.parametrize("strings", [False, True])
-def test_preshuffle_keeps_large_records_whole(tmp_path, data_dir, monkeypatch, strings):
-    monkeypatch.setattr(shuffle, "BUCKET_BYTES", 2_000_000)
-    x, y = noise((2500, 1100)), np.arange(2500)
-    path = write(tmp_path / "a.h5", {"x": x, "y": y, **({"s": y.astype("S")} if strings else {})})
-    builder = build(data_dir, {"num_shards": 2}, files=path, preshuffle=True)
-    found = plain(tfds.builder_from_directory(builder.data_dir).as_dataset("train", batch_size=-1))
-    assert sorted(found["y"]) == y.tolist() != found["y"].tolist()
-    assert_same(found["x"], x[found["y"]])
-
-
-@pytest.mark.parametrize("strings", [False, True])
-def test_preshuffle_is_one_permutation_however_it_is_cut(
-    tmp_path, data_dir, monkeypatch, caplog, strings
-):
-    y = np.arange(3000)
-    path = write(
-        tmp_path / "a.h5", {"y": y, "label": y // 300, **({"s": y.astype("S")} if strings else {})}
-    )
-    build(data_dir / "plain", files=path)
-    assert "sorted by label" in caplog.text and "preshuffle" in caplog.text
-    order = ys(builder := build(data_dir / "a", files=path, preshuffle=7))
-    assert sorted(order) == y.tolist() and len({n // 300 for n in order[:60]}) == 10
-    stock = plain(tfds.builder_from_directory(builder.data_dir).as_dataset("train[:50]"))
-    assert (
-        column(stock, "y").tolist() == order[:50]
-        and (column(stock, "y") // 300 == column(stock, "label")).all()
-    )
-    assert ys(build(data_dir / "a", files=path, preshuffle=True)) != order
-    for name, most in (
-        ("b", 512),
-        ("c", 4),
-    ):  # Many buckets; and so many that they take two passes.
-        monkeypatch.setattr(shuffle, "BUCKET_BYTES", 5000)
-        monkeypatch.setattr(shuffle, "MOST_BUCKETS", most)
-        assert ys(build(data_dir / name, {"num_shards": 7}, files=path, preshuffle=7)) == order
-    assert not list(data_dir.rglob(".h5_tfds"))
 
 
 def test_every_runner_writes_the_same_bytes(tmp_path, data_dir, notes, monkeypatch):

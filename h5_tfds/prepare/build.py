@@ -1,6 +1,5 @@
 """The driver of a build: cut the splits into tasks, run what is not done, publish the result."""
 
-import contextlib
 import dataclasses
 import datetime
 import json
@@ -10,7 +9,6 @@ import shutil
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import tqdm
 import xxhash
 
 from h5_tfds import limits, locations
@@ -19,8 +17,10 @@ from h5_tfds.examples import digest, layout
 from h5_tfds.examples.plan import Plan
 from h5_tfds.hdf5.reading import Session
 from h5_tfds.hdf5.source import Source
-from h5_tfds.prepare import runners, shuffle, statistics, tasks
-from h5_tfds.prepare.staging import FAILURE, Staging, locked
+from h5_tfds.prepare import runners, shuffle, spill, statistics, tasks
+from h5_tfds.prepare.passes import Driver
+from h5_tfds.prepare.shuffle import Shuffle
+from h5_tfds.prepare.staging import Staging, locked
 from h5_tfds.prepare.tasks import Receipt, Task
 from h5_tfds.records import codec, manifest
 from h5_tfds.records.manifest import Manifest
@@ -79,7 +79,8 @@ class Build:
             self.draft.fingerprint,
             self.draft.file_formats,
             limits.memory(),
-            shuffle.BUCKET_BYTES,
+            spill.BUCKET_BYTES,
+            shuffle.PILES,
         ]
         key += [[rows.stop for rows in found] for found in shards.values()]
         staging = Staging.of(
@@ -91,7 +92,7 @@ class Build:
             try:
                 self._check_space(staging)
                 staging.begin(self.target)
-                self._run(staging, shards)
+                self._run(Driver(self.data_dir, staging, self.runner, bool(held)), shards)
             except Error as error:
                 # With no lock, a like build that ended first has taken the shared files away.
                 if not held and isinstance(error, StorageError | MissingFile) and self.is_done():
@@ -106,7 +107,7 @@ class Build:
             return
         certain = [f for f in next(iter(self.plans.values())).schema if f.kind != "image"]
         needed = sum(map(len, self.plans.values())) * sum(field.nbytes for field in certain)
-        free = shutil.disk_usage(self.data_dir).free + sum(staging.sizes("dataset").values())
+        free = shutil.disk_usage(self.data_dir).free + sum(staging.written().values())
         if needed > free:
             raise StorageError(
                 f"{self.sources[0].name}: preparing needs {size_text(needed)}, past the limit of "
@@ -114,118 +115,58 @@ class Build:
                 "streaming=True."
             )
 
-    def _run(self, staging: Staging, shards: dict[str, list[range]]) -> None:
+    def _run(self, driver: Driver, shards: dict[str, list[range]]) -> None:
         with Session() as session:
-            reads = {
-                split: [
-                    tasks.Rows(plan.part(rows, session), rows.start, len(plan))
-                    for rows in shards[split]
-                ]
-                for split, plan in self.plans.items()
+            passes = {split: self._passes(split, shards[split], session) for split in self.plans}
+        titles = "Shuffling", "Shuffling further", f"Preparing {self.draft.dataset}"
+        receipts = driver.complete(
+            {
+                title: [task for own in passes.values() for task in own[i]]
+                for i, title in enumerate(titles)
             }
-        if self.seed is None:
-            inputs = {
-                split: [(len(rows.plan), rows) for rows in found] for split, found in reads.items()
-            }
-            read = written = self._write_shards(staging, inputs)
-        else:
-            read, gathers = self._spill(staging, reads)
-            written = self._write_shards(staging, gathers)
+        )
         with Workers(16 if any(source.remote for source in self.sources) else 1) as workers:
             workers.each(Source.check_unchanged, self.sources)
-        self._publish(staging, read, written)
+        read, written = (
+            {split: [receipts[task.name] for task in own[i]] for split, own in passes.items()}
+            for i in (-1 if self.seed is None else 0, -1)
+        )
+        self._publish(driver.staging, read, written)
 
-    def _task(self, name: str, count: int, input: tasks.Input, output: tasks.Output) -> Task:
-        remote = locations.is_remote(self.data_dir)
-        footprint = 0 if self.seed is None else 8 * shuffle.BUCKET_BYTES
-        if isinstance(input, tasks.Rows):
-            remote |= input.plan.remote
-            plan = self.plans[name.partition(".")[0]]
-            footprint += int(
-                3 * max(plan.layout.block_bytes(2 * tasks.ENCODED_BYTES), plan.layout.weights[0])
-            )
-        return Task(name, count, input, output, remote, footprint)
+    def _passes(self, split: str, shards: list[range], session: Session) -> list[list[Task]]:
+        """The tasks that spill, that refine, and that write the shards."""
+        plan, remote = self.plans[split], locations.is_remote(self.data_dir)
+        block = max(plan.layout.block_bytes(2 * tasks.ENCODED_BYTES), plan.layout.weights[0])
+        held = 0 if self.seed is None else 8 * spill.BUCKET_BYTES
 
-    def _write_shards(self, staging: Staging, inputs: dict[str, list]) -> dict[str, list[Receipt]]:
-        indexed = codec.record_size(self.draft.schema) is None
-        wanted: dict[str, list[Task]] = {split: [] for split in inputs}
-        for split, found in inputs.items():
-            for i, (count, input) in enumerate(found):
-                names = {
-                    file_format: manifest.shard_name(
-                        self.draft.dataset, split, file_format, i, len(found)
-                    )
-                    for file_format in self.draft.file_formats
-                }
-                wanted[split].append(
-                    self._task(f"{split}.shard.{i}", count, input, tasks.Shard(names, indexed))
-                )
-        return self._complete(staging, wanted, f"Preparing {self.draft.dataset}")
+        def task(name: str, input: tasks.Input, output: tasks.Output) -> Task:
+            if isinstance(input, tasks.Rows):
+                return Task(name, input, output, remote or input.plan.remote, held + int(3 * block))
+            return Task(name, input, output, remote, held)
 
-    def _spill(
-        self, staging: Staging, reads: dict[str, list[tasks.Rows]]
-    ) -> tuple[dict[str, list[Receipt]], dict[str, list]]:
-        """The receipts of the reading pass, and an input for each shard."""
-        spans, widths, wanted = {}, {}, {}
-        for split, plan in self.plans.items():
-            count = len(plan)
-            widths[split] = fine = max(1, shuffle.BUCKET_BYTES * count // stored_bytes(plan))
-            fine = widths[split] = min(fine, math.ceil(count / len(reads[split])))
-            buckets = math.ceil(count / fine)
-            factor = 1 if buckets <= shuffle.MOST_BUCKETS else math.isqrt(buckets)
-            spans[split] = span = range(0, count, fine * factor)
-            permutation = shuffle.Permutation(count, f"{self.seed} {split}")
-            wanted[split] = [
-                self._task(
-                    name := f"{split}.spill.{i}",
-                    len(rows.plan),
-                    rows,
-                    shuffle.Spill(name, span, permutation),
-                )
-                for i, rows in enumerate(reads[split])
+        def writing(inputs: Sequence[tasks.Input]) -> list[Task]:
+            return [
+                task(f"{split}.shard.{i}", input, self._shard(split, i, len(inputs)))
+                for i, input in enumerate(inputs)
             ]
-        read = self._complete(staging, wanted, "Shuffling")
-        refining: dict[str, list[Task]] = {}
-        for split, span in spans.items():
-            shuffle.list_spill(staging, split, span, read[split])
-            for i, start in enumerate(span if span.step > widths[split] else ()):
-                name, part = f"{split}.refined.{i}", range(start, min(start + span.step, span.stop))
-                spill = shuffle.Spill(name, part[:: widths[split]], None)
-                refining[name] = [
-                    self._task(name, len(part), shuffle.Gather((split,), part, False), spill)
-                ]
-        for name, receipts in self._complete(staging, refining, "Shuffling further").items():
-            shuffle.list_spill(staging, name, refining[name][0].output.span, receipts)  # type: ignore[attr-defined]
-        gathers: dict[str, list] = {split: [] for split in spans}
-        for split, span in spans.items():
-            edges = np.arange(len(reads[split]) + 1) * span.stop // len(reads[split])
-            for part in layout.spans(edges):
-                covering = range(part.start // span.step, (part.stop - 1) // span.step + 1)
-                refined = tuple(f"{split}.refined.{i}" for i in covering)
-                listings = refined if span.step > widths[split] else (split,)
-                gathers[split].append((len(part), shuffle.Gather(listings, part, True)))
-        return read, gathers
 
-    def _complete(
-        self, staging: Staging, wanted: dict[str, list[Task]], title: str
-    ) -> dict[str, list[Receipt]]:
-        """Runs the tasks that no earlier attempt finished. The receipts are the only proof."""
-        every = [task for found in wanted.values() for task in found]
-        receipts = _receipts(staging, every)
-        if left := [task for task in every if task.name not in receipts]:
-            with contextlib.suppress(MissingFile), locations.reaching(staging.home):
-                staging.store.rm_file(staging.url(FAILURE))
-            total = sum(task.count for task in every)
-            done = total - sum(task.count for task in left)
-            with tqdm.tqdm(desc=title, total=total, initial=done, unit=" examples") as bar:
-                self.runner(left, staging, bar.update)
-            receipts |= _receipts(staging, left)
-        if absent := [task.name for task in every if task.name not in receipts]:
-            raise StorageError(
-                f"The build ended without {listed(absent)}. Do all workers see "
-                f"{locations.public(self.data_dir)}? Run it again to finish it."
-            )
-        return {key: [receipts[task.name] for task in found] for key, found in wanted.items()}
+        reads = [tasks.Rows(plan.part(rows, session), rows.start, len(plan)) for rows in shards]
+        if self.seed is None:
+            return [[], [], writing(reads)]
+        piles = 1 if remote else shuffle.PILES
+        mixed = Shuffle.of(split, self.seed, len(plan), stored_bytes(plan), len(shards), piles)
+        return [
+            [task(output.name, input, output) for input, output in zip(reads, mixed.spills)],
+            [task(output.name, input, output) for input, output in mixed.refinements],
+            writing(mixed.gathers),
+        ]
+
+    def _shard(self, split: str, number: int, count: int) -> tasks.Shard:
+        names = {
+            file_format: manifest.shard_name(self.draft.dataset, split, file_format, number, count)
+            for file_format in self.draft.file_formats
+        }
+        return tasks.Shard(names, indexed=codec.record_size(self.draft.schema) is None)
 
     def _publish(
         self, staging: Staging, read: dict[str, list[Receipt]], written: dict[str, list[Receipt]]
@@ -269,25 +210,3 @@ class Build:
                 "whole shards. For readers without h5_tfds, build with preshuffle=True "
                 "(--preshuffle), and under a new version if it has a name."
             )
-
-
-def _receipts(staging: Staging, wanted: list[Task]) -> dict[str, Receipt]:
-    """Those whose files are all there. Others are removed, so that their tasks run again."""
-    names = staging.sizes("receipts").keys() & {task.name for task in wanted} if wanted else ()
-    if not names:
-        return {}
-    present, found = staging.sizes("dataset") | staging.sizes("spill"), {}
-
-    def load(name: str) -> None:
-        with contextlib.suppress(Error):
-            receipt = manifest.read_json(staging.url(f"receipts/{name}")) or {}
-            promised = {n: c["size"] for n, c in receipt.get("files", {}).items()}
-            if receipt and (promised | receipt.get("spill", {})).items() <= present.items():
-                found[name] = receipt
-        if name not in found:
-            with locations.reaching(staging.home):
-                staging.store.rm_file(staging.url(f"receipts/{name}"))
-
-    with Workers(16 if locations.is_remote(staging.home) else 1) as workers:
-        workers.each(load, list(names))
-    return found

@@ -6,7 +6,7 @@ import json
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from h5_tfds import limits
@@ -17,14 +17,22 @@ from h5_tfds.prepare.tasks import Run, Task
 from h5_tfds.records import manifest
 
 Progress = Callable[[int], Any]
-Runner = Callable[[Sequence[Task], Staging, Progress], None]
+Finished = Callable[[Task], None]  # Told of a task that has left its receipt.
+Runner = Callable[[Sequence[Task], Staging, Progress, Finished], None]
 
 
-def on_threads(tasks: Sequence[Task], staging: Staging, progress: Progress) -> None:
+def on_threads(
+    tasks: Sequence[Task], staging: Staging, progress: Progress, finished: Finished
+) -> None:
     with Session(any(task.remote for task in tasks), default_cache()) as session:
         fitting = max(1, limits.memory() // max(task.footprint for task in tasks))
         count = min(len(tasks), limits.threads(), fitting)
-        session.each(lambda task: task(Run(staging, session, count, progress)), tasks, count)
+
+        def job(task: Task) -> None:
+            task(Run(staging, session, count, progress))
+            finished(task)
+
+        session.each(job, tasks, count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +42,21 @@ class OnBeam:
     runner: Any
     options: Any
 
-    def __call__(self, tasks: Sequence[Task], staging: Staging, progress: Progress) -> None:
+    def __call__(
+        self, tasks: Sequence[Task], staging: Staging, progress: Progress, finished: Finished
+    ) -> None:
         import apache_beam as beam
 
-        finished, counts = threading.Event(), {task.name: task.count for task in tasks}
+        ended, waiting = threading.Event(), {task.name: task for task in tasks}
+
+        def note(names: Iterable[str]) -> None:
+            for task in map(waiting.pop, waiting.keys() & names):
+                progress(len(task.input))
+                finished(task)
 
         def watch() -> None:
-            while not finished.wait(2):
-                progress(sum(counts.pop(name, 0) for name in staging.sizes("receipts")))
+            while not ended.wait(2):
+                note(staging.sizes("receipts"))
 
         watcher = threading.Thread(target=watch, name="h5_tfds progress", daemon=True)
         watcher.start()
@@ -59,9 +74,9 @@ class OnBeam:
                 raise (StorageError if failure["storage"] else Error)(failure["message"]) from None
             raise StorageError(f"The Beam pipeline failed: {error}") from error
         finally:
-            finished.set()
+            ended.set()
             watcher.join()
-        progress(sum(counts.values()))
+        note(staging.sizes("receipts"))
 
     def _pipeline(self, count: int) -> Any:
         import apache_beam as beam
@@ -88,12 +103,17 @@ _RUNNERS = {
 
 def run_packed(packed: bytes, staging: Staging) -> None:
     task = pickle.loads(packed)
+
+    def is_done() -> bool:
+        return manifest.read_json(staging.url(f"receipts/{task.name}")) is not None
+
     try:
-        # A runner may lose a result, and run again what has been done.
-        if manifest.read_json(staging.url(f"receipts/{task.name}")) is None:
+        if not is_done():  # A runner may lose a result, and run again what has been done.
             with Session(task.remote, default_cache()) as session:
                 task(Run(staging, session, tasks=1))
     except Error as error:
+        if is_done():  # A duplicate ended first, and the piles that it read have been removed.
+            return
         failure = {"message": str(error), "storage": isinstance(error, StorageError)}
         staging.put(FAILURE, json.dumps(failure).encode())
         raise

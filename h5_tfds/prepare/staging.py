@@ -5,19 +5,18 @@ import ctypes
 import dataclasses
 import errno
 import fcntl
-import glob
 import json
 import os
 import posixpath
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import xxhash
 
-from h5_tfds import limits, locations
+from h5_tfds import locations
 from h5_tfds.errors import Error, MissingFile, StorageError
 from h5_tfds.records import manifest
 from h5_tfds.workers import Workers
@@ -79,11 +78,29 @@ class Staging:
     def sizes(self, folder: str) -> dict[str, int]:
         return sizes(self.url(folder))
 
+    def written(self) -> dict[str, int]:
+        """The size of each file that tasks have finished."""
+        return self.sizes("dataset") | self.sizes("spill")
+
+    def list_pile(self, pile: str, files: list[str]) -> None:
+        """Stores which spill files make a pile, so that tasks need not each carry the list."""
+        self.put(f"spill/{pile}.json", json.dumps({"files": files}).encode())
+
+    def pile(self, pile: str) -> list[str]:
+        with locations.reaching(url := self.url(f"spill/{pile}.json")):
+            return [
+                self.url(f"spill/{name}") for name in json.loads(self.store.cat_file(url))["files"]
+            ]
+
+    def remove_spilled(self, files: Iterable[str]) -> None:
+        """On a disk. What cannot be removed now goes with the rest."""
+        for name in files:
+            with contextlib.suppress(OSError):
+                os.remove(self.url(f"spill/{name}"))
+
     def discard(self, everything: bool = False) -> None:
         with contextlib.suppress(Error), locations.reaching(self.home):
             if not locations.is_remote(self.home):
-                with Workers(limits.threads()) as workers:  # Freeing their cached pages takes time.
-                    workers.each(os.remove, glob.glob(f"{glob.escape(self.url('spill'))}/*"))
                 for key in os.listdir(self.home) if everything else [self.key]:
                     shutil.rmtree(os.path.join(self.home, key), ignore_errors=True)
             else:

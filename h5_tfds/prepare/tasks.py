@@ -9,7 +9,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import xxhash
@@ -27,6 +27,7 @@ from h5_tfds.records.wire import Records
 ENCODED_BYTES = 4 << 20  # At a time: records are passed over again while they are in cache.
 
 Receipt = dict[str, Any]
+Piles = dict[str, range]  # Sets of spill files, each with its buckets; the step is a slot's width.
 Batch = tuple[np.ndarray, Records]  # The number of each example, and its record.
 
 
@@ -47,6 +48,11 @@ class Run:
 
 
 class Input(Protocol):
+    @property
+    def piles(self) -> Piles: ...
+
+    def __len__(self) -> int: ...
+
     def batches(self, run: Run) -> Iterator[Batch]: ...
 
 
@@ -57,7 +63,6 @@ class Output(Protocol):
 @dataclasses.dataclass(frozen=True)
 class Task:
     name: str
-    count: int  # Of examples, for the progress bar.
     input: Input
     output: Output
     remote: bool
@@ -75,6 +80,10 @@ class Rows:
     plan: Plan
     first: int
     total: int
+    piles: ClassVar[Piles] = {}
+
+    def __len__(self) -> int:
+        return len(self.plan)
 
     def batches(self, run: Run) -> Iterator[Batch]:
         plan, session = self.plan, run.session
