@@ -89,6 +89,7 @@ def shuffled(request, tmp_path, monkeypatch):
     """Builds 16 shards on one thread. `before` is called with each task's name."""
     h5_tfds.configure(threads=1)
     monkeypatch.setattr(spill, "BUCKET_BYTES", 50_000)
+    monkeypatch.setattr(spill, "HELD_BYTES", 1)
     monkeypatch.setattr(shuffle, "MOST_SLOTS", request.param)
     path = write(tmp_path / "a.h5", {"x": noise((3000, 250)), "y": np.arange(3000)})
     run = tasks.Task.__call__

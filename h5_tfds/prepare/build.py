@@ -80,7 +80,9 @@ class Build:
             self.draft.file_formats,
             limits.memory(),
             spill.BUCKET_BYTES,
+            spill.HELD_BYTES,
             shuffle.PILES,
+            shuffle.MOST_SLOTS,
         ]
         key += [[rows.stop for rows in found] for found in shards.values()]
         staging = Staging.of(
@@ -137,7 +139,7 @@ class Build:
         """The tasks that spill, that refine, and that write the shards."""
         plan, remote = self.plans[split], locations.is_remote(self.data_dir)
         block = max(plan.layout.block_bytes(2 * tasks.ENCODED_BYTES), plan.layout.weights[0])
-        held = 0 if self.seed is None else 8 * spill.BUCKET_BYTES
+        held = 0 if self.seed is None else 2 * spill.HELD_BYTES
 
         def task(name: str, input: tasks.Input, output: tasks.Output) -> Task:
             if isinstance(input, tasks.Rows):

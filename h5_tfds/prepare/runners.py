@@ -6,10 +6,11 @@ import json
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from h5_tfds import limits
+from h5_tfds import limits, locations
 from h5_tfds.errors import Error, StorageError
 from h5_tfds.hdf5.reading import Session, default_cache
 from h5_tfds.prepare.staging import FAILURE, Staging
@@ -55,8 +56,12 @@ class OnBeam:
                 finished(task)
 
         def watch() -> None:
-            while not ended.wait(2):
-                note(staging.sizes("receipts"))
+            pause = least = 2.0 if locations.is_remote(staging.home) else 0.1
+            while not ended.wait(pause):
+                started = time.monotonic()
+                names = staging.sizes("receipts")
+                pause = max(least, 20 * (time.monotonic() - started))
+                note(names)
 
         watcher = threading.Thread(target=watch, name="h5_tfds progress", daemon=True)
         watcher.start()

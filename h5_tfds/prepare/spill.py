@@ -1,29 +1,23 @@
-"""The files in which records wait between the passes of a shuffle.
-
-A file starts with the offset of each slot, which is a bucket of positions or several. A slot holds
-its examples' positions, their sizes, and their records.
-"""
+"""The two halves of a shuffle's tasks: dealing records out to piles, and gathering them again."""
 
 import dataclasses
-import functools
 import itertools
-import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from h5_tfds import locations
-from h5_tfds.hdf5.array import side_by_side
+from h5_tfds.hdf5.array import as_bytes, side_by_side
 from h5_tfds.hdf5.reading import Session
-from h5_tfds.hdf5.source import Source, open_bytes
+from h5_tfds.prepare import piles
 from h5_tfds.prepare.permutation import Permutation
+from h5_tfds.prepare.piles import LABEL, Pieces, Slot
 from h5_tfds.prepare.tasks import Batch, Piles, Run
-from h5_tfds.records.wire import Records
+from h5_tfds.records.wire import LARGE_RECORD, Records
 
 BUCKET_BYTES = 16 << 20
-_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")  # For one call to write.
-_LARGE_RECORD = 4096  # Bytes. Such records are written from where they lie, not copied in order.
+HELD_BYTES = 64 << 20  # By a task before it spills them.
+_FEW = 8192  # Examples. Fewer are not worth the calls that deal them out.
 
 
 class Buckets(NamedTuple):
@@ -49,67 +43,63 @@ class Spill:
     permutation: Permutation | None  # None: the numbers are positions already.
 
     def write(self, batches: Iterator[Batch], run: Run) -> None:
-        files = run.receipt["piles"] = {pile: {} for pile in self.piles}
-        numbers = itertools.count()
-        for held in _gathered(batches, 4 * BUCKET_BYTES):
-            slots = self._slots(held, run.session)
-            for pile, span in self.piles.items():
-                name = f"{self.name}.{next(numbers)}"
-                with run.staging.writing(f"spill/{name}") as path:
-                    files[pile][name] = _write(path, slots[: len(span)])
-                del slots[: len(span)]
+        run.receipt["piles"] = {pile: {} for pile in self.piles}
+        slots = [Slot([], []) for span in self.piles.values() for _ in span]
+        waiting: list[Batch] = []
+        held = count = 0
+        for batch in itertools.chain(batches, [None]):
+            if batch:
+                waiting.append(batch)
+                held, count = held + len(batch[1].data), count + len(batch[0])
+            full = not batch or held >= HELD_BYTES
+            if count and (full or count >= _FEW):
+                self._deal(waiting, slots, run.session)
+                waiting, count = [], 0
+            if held and full:
+                self._flush(slots, run)
+                held = 0
 
-    def _slots(self, held: list[Batch], session: Session) -> list[list[Any]]:
-        """Empties `held` into the buffers of each slot."""
-        first, count = next(iter(self.piles.values())), sum(map(len, self.piles.values()))
-        positions = np.concatenate([numbers for numbers, _ in held])
-        sizes = np.concatenate([records.sizes for _, records in held])
-        positions = self.permutation(positions) if self.permutation else positions
-        places = ((self.buckets.of(positions) - first.start) // first.step).astype(np.uint16)
-        order = np.argsort(places, kind="stable")
-        edges = np.bincount(places, minlength=count).cumsum()[:-1]
-        tables = (np.split(table[order], edges) for table in (positions, sizes))
-        slots = [[table.view(np.uint8) for table in own] for own in zip(*tables)]
-        while held:
-            records = held.pop(0)[1]
-            own, places = np.split(places, [len(records.sizes)])
-            for place, view in _by_place(records, own, session):
-                slots[place].append(view)
-        return slots
+    def _deal(self, batches: list[Batch], slots: list[Slot], session: Session) -> None:
+        parts = [records for _, records in batches]
+        numbers = np.concatenate([own for own, _ in batches])
+        sizes = np.concatenate([part.sizes for part in parts])
+        first = next(iter(self.piles.values()))
+        positions = self.permutation(numbers) if self.permutation else numbers
+        homes = ((self.buckets.of(positions) - first.start) // first.step).astype(np.uint16)
+        order, counts = np.argsort(homes, kind="stable"), np.bincount(homes)
+        used = np.flatnonzero(counts)
 
+        def by_home(data: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[int, memoryview]]:
+            return zip(used.tolist(), side_by_side(data.data, sizes[used].astype(int).tolist()))
 
-def _gathered(batches: Iterator[Batch], least_bytes: int) -> Iterator[list[Batch]]:
-    held, size = [], 0
-    for batch in batches:
-        if len(batch[0]):
-            held.append(batch)
-        if (size := size + len(batch[1].data)) >= least_bytes:
-            yield held
-            held, size = [], 0
-    if held:
-        yield held
+        labels = np.empty(len(order), LABEL)
+        labels["position"], labels["size"] = positions, sizes
+        for home, view in by_home(as_bytes(labels.take(order)), counts * LABEL.itemsize):
+            slots[home].labels.append(view)
+        if sizes.sum() >= LARGE_RECORD * len(order):  # Written from where they lie.
+            views: Iterator[tuple[int, memoryview]] = zip(
+                homes.tolist(), itertools.chain(*map(Records.views, parts))
+            )
+        else:
+            places = np.empty_like(order)
+            places[order] = np.arange(len(order))
+            data = Records.placed(parts, places, session).data
+            views = by_home(data, np.bincount(homes, sizes))
+        for home, view in views:
+            slots[home].records.append(view)
 
+    def _flush(self, slots: list[Slot], run: Run) -> None:
+        rest = iter(slots)
+        own = {pile: list(itertools.islice(rest, len(span))) for pile, span in self.piles.items()}
 
-def _by_place(records: Records, places: np.ndarray, session: Session) -> Iterator[tuple[int, Any]]:
-    if len(records.data) >= _LARGE_RECORD * len(places):
-        return zip(places.tolist(), records.views())
-    data = Records.merged([records], np.argsort(places, kind="stable"), session).data
-    sizes = np.bincount(places, records.sizes).astype(np.int64)
-    return enumerate(side_by_side(data.data, sizes.tolist()))
+        def write(pile: str) -> None:
+            files = run.receipt["piles"][pile]
+            name = f"{self.name}.{self.piles[pile].start}.{len(files)}"
+            with run.staging.writing(f"spill/{name}") as path:
+                files[name] = piles.write(path, own[pile])
 
-
-def _write(path: str, slots: list[list[Any]]) -> int:
-    """Many buffers in each call: small writes fill the page cache at half the speed."""
-    extents = [(sum(map(len, slot)), len(slot[0]) // 8) for slot in slots]  # Bytes and records.
-    directory = np.cumsum([(16 * (len(slots) + 1), 0), *extents], axis=0)
-    buffers = [directory.tobytes(), *itertools.chain.from_iterable(slots)]
-    with open(path, "wb") as file:
-        for start in range(0, len(buffers), _MOST_BUFFERS):
-            some = buffers[start : start + _MOST_BUFFERS]
-            if (done := os.writev(file.fileno(), some)) < sum(map(len, some)):
-                file.write(b"".join(some)[done:])
-                file.flush()
-    return int(directory[-1, 0])
+        run.session.each(write, list(own), run.depth(HELD_BYTES / len(own)) + 1)
+        slots[:] = (Slot([], []) for _ in slots)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,37 +115,31 @@ class Gather:
         return len(self.buckets.positions(self.wanted))
 
     def batches(self, run: Run) -> Iterator[Batch]:
-        depth = run.depth(BUCKET_BYTES / 8) if locations.is_remote(run.staging.home) else 0
+        def read(job: tuple[Pieces, range]) -> Batch:
+            batch = job[0].read(job[1].start, run.session)
+            return _in_order(*batch, job[1], run.session) if self.ordered else batch
+
+        done = 0
+        for batch in run.session.ahead(read, self._jobs(run), min(1, run.depth(BUCKET_BYTES))):
+            yield batch
+            run.progress(len(batch[0]))
+            done += len(batch[0])
+        run.progress(len(self) - done)
+
+    def _jobs(self, run: Run) -> Iterator[tuple[Pieces, range]]:
+        """What is read at once, and the positions of its slot."""
         for pile, span in self.piles.items():
-            files, source = run.staging.pile(pile), functools.cache(Source.at)
-            for slot, start in enumerate(span):
-                if start not in self.wanted:
-                    continue
-
-                def piece(url: str, slot: int = slot, source: Any = source) -> Batch:
-                    return _piece(source(url), slot, run.session)
-
-                parts = run.session.ahead(piece, files, depth)
-                yield from _in_order(list(parts), run.session) if self.ordered else parts
-                own = range(start, min(start + span.step, span.stop))
-                run.progress(len(self.buckets.positions(own)))
+            own = [i for i, start in enumerate(span) if start in self.wanted]
+            found = Pieces.of(run.staging.pile(pile), range(own[0], own[-1] + 1), run.session)
+            for start, pieces in zip(span[own[0] :], found):
+                positions = self.buckets.positions(range(start, min(start + span.step, span.stop)))
+                for part in [pieces] if self.ordered else pieces.cut(BUCKET_BYTES):
+                    yield part, positions
 
 
-def _in_order(parts: list[Batch], session: Session) -> list[Batch]:
-    if not parts:
-        return []
-    numbers = np.concatenate([own for own, _ in parts])
-    order = np.argsort(numbers)
-    return [(numbers[order], Records.merged([own for _, own in parts], order, session))]
-
-
-def _piece(source: Source, slot: int, session: Session) -> Batch:
-    file, directory = open_bytes(source), np.empty(4, np.int64)
-    try:
-        file.read_into(directory.view(np.uint8), 16 * slot)
-        start, first, stop, last = directory.tolist()
-        file.read_into(data := session.empty((stop - start,), np.dtype(np.uint8)), start)
-    finally:
-        file.close()
-    numbers, sizes = data[: 16 * (last - first)].view(np.int64).reshape(2, last - first)
-    return numbers, Records(data[16 * (last - first) :], sizes)
+def _in_order(numbers: np.ndarray, records: Records, positions: range, session: Session) -> Batch:
+    if len(numbers) == len(positions):
+        kept, places = np.arange(positions.start, positions.stop), numbers - positions.start
+    else:  # A hook has dropped examples.
+        kept, places = np.unique(numbers, return_inverse=True)
+    return kept, Records.placed([records], places, session)

@@ -83,7 +83,7 @@ class Shards:
             ordered = [parts[i] for i in range(len(found))]
             if isinstance(rows, np.ndarray):
                 places = np.concatenate([np.arange(len(rows))[at] for *_, at in found])
-                records = Records.merged(ordered, np.argsort(places), session)
+                records = Records.placed(ordered, places, session)
             else:
                 records = Records.joined(ordered, session)
         if self.file_format == "tfrecord" and not records.is_intact():

@@ -12,6 +12,7 @@ import numpy as np
 from h5_tfds.hdf5.reading import Session
 
 HEAD, TAIL = 12, 4  # A length and its checksum; the checksum of the data.
+LARGE_RECORD = 4096  # Bytes. From here on, a call for each record costs less than a copy of it.
 _crc = fastcrc.crc32.iscsi
 _U = np.uint64
 # Three steps spread 56 bits into eight groups of seven: (shift, the bits that move).
@@ -152,22 +153,34 @@ class Records(NamedTuple):
         return None
 
     @classmethod
-    def merged(cls, parts: list["Records"], order: np.ndarray, session: Session) -> "Records":
-        """The records that `order` picks from the parts end to end, each at most once."""
+    def placed(cls, parts: list["Records"], places: np.ndarray, session: Session) -> "Records":
+        """The records of the parts, each moved to the number that `places` has for it."""
         sizes = np.concatenate([part.sizes for part in parts])
-        if not len(sizes) or (sizes != sizes[0]).any():
-            views = [view for part in parts for view in part.views()]
-            data = bytearray().join(map(views.__getitem__, order.tolist()))
-            return cls(np.frombuffer(data, np.uint8), sizes[order])
-        record = np.dtype(f"V{sizes[0]}")
-        if len(parts) == 1:
-            return cls(session.take(parts[0].data.view(record), order).view(np.uint8), sizes[order])
-        out = session.empty((len(order) + 1,), record)  # What is not picked goes to the last.
-        places, at = np.full(len(sizes), len(order)), 0
-        places[order] = np.arange(len(order))
-        for part in parts:
-            out[places[at : (at := at + len(part.sizes))]] = part.data.view(record)
-        return cls(out[:-1].view(np.uint8), sizes[order])
+        out = session.empty((sum(len(part.data) for part in parts),), np.dtype(np.uint8))
+        if len(sizes) and (sizes == sizes[0]).all():
+            rows, at = out.view(f"V{sizes[0]}"), 0
+            for part in parts:
+                own = places[at : (at := at + len(part.sizes))]
+                rows.put(own, part.data.view(rows.dtype), mode="wrap")  # Faster than an index.
+            return cls(out, sizes)
+        result = cls(out, np.empty_like(sizes))
+        result.sizes[places] = sizes
+        cls.joined(parts, session)._copy_to(out, result.starts[places])
+        return result
+
+    def _copy_to(self, out: np.ndarray, targets: np.ndarray) -> None:
+        """NumPy moves items of one width, so a small record goes as two that overlap."""
+        starts, sizes = self.starts, self.sizes
+        widths = np.minimum(1 << np.frexp(sizes)[1] - np.int64(1), LARGE_RECORD)
+        for width in np.unique(widths).tolist():
+            own = np.flatnonzero(widths == width)
+            if width == LARGE_RECORD:
+                for to, start, size in zip(*(a[own].tolist() for a in (targets, starts, sizes))):
+                    out[to : to + size] = self.data[start : start + size]
+                continue
+            source, target = _at_every_byte(self.data, width), _at_every_byte(out, width)
+            for skipped in (0, sizes[own] - width):
+                target[targets[own] + skipped] = source[starts[own] + skipped]
 
     def payloads(self) -> list[bytes]:
         if (rows := self._rows()) is not None:
