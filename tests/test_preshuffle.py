@@ -1,5 +1,6 @@
 """The global shuffle: its order, the space that it takes, and how it resumes."""
 
+import os
 import pickle
 import shutil
 import types
@@ -12,8 +13,10 @@ from support import assert_same, build, column, noise, plain, refusal, tree_of, 
 
 import h5_tfds
 from h5_tfds.errors import StorageError
+from h5_tfds.hdf5.reading import Session
 from h5_tfds.prepare import runners, shuffle, spill, tasks
 from h5_tfds.prepare.permutation import Permutation
+from h5_tfds.records.wire import Records
 
 SHARDS = "*.tfrecord-*"
 
@@ -52,7 +55,7 @@ def test_preshuffle_is_one_permutation_however_it_is_cut(
         ("c", 4),
     ):  # Many buckets; and so many that they take two passes.
         monkeypatch.setattr(spill, "BUCKET_BYTES", 5000)
-        monkeypatch.setattr(shuffle, "MOST_SLOTS", most)
+        monkeypatch.setattr(shuffle, "DISK", shuffle.Medium(most, 8))
         assert ys(build(data_dir / name, {"num_shards": 7}, files=path, preshuffle=7)) == order
     assert not list(data_dir.rglob(".h5_tfds"))
 
@@ -76,12 +79,39 @@ def test_any_count_is_permuted_and_dealt_to_the_shards_whole():
         positions = Permutation(count, "seed")(np.arange(count))
         assert sorted(positions) == list(range(count))
         shards, size = int(random.integers(1, count + 1)), int(10 ** random.uniform(3, 11))
-        gathers = shuffle.Shuffle.of("train", 0, count, size, shards, 8).gathers
+        gathers = shuffle.Shuffle.of("train", 0, count, size, shards, shuffle.DISK).gathers
         buckets = gathers[0].buckets.of(positions)
         assert len(gathers) == shards and sum(map(len, gathers)) == count
         for gather in gathers[:: shards // 20 + 1]:
             held = (buckets >= gather.wanted.start) & (buckets < gather.wanted.stop)
             assert sorted(positions[held]) == list(gather.buckets.positions(gather.wanted))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_records_of_any_sizes_are_moved_whole(seed):
+    random = np.random.default_rng(seed)
+    sizes = (2 ** random.uniform(4, 14, random.integers(1, 200))).astype(int)
+    sizes[: random.integers(2) * len(sizes)] = sizes[0]
+    records, places = list(map(random.bytes, sizes)), random.permutation(len(sizes))
+    parts = [
+        Records(np.frombuffer(b"".join(records[part]), np.uint8), sizes[part])
+        for part in (slice(seed), slice(seed, None))
+    ]
+    moved = Records.placed(parts, places, Session())
+    assert list(map(bytes, moved.views())) == [records[i] for i in np.argsort(places)]
+
+
+class Thinned(h5_tfds.Hdf5Builder):
+    def transform(self, example):
+        return None if example["y"] % example["step"] else example
+
+
+@pytest.mark.parametrize("step", [3, 2000])
+def test_examples_that_a_hook_drops_leave_the_others_in_order(shuffled, data_dir, tmp_path, step):
+    path = write(tmp_path / "b.h5", {"y": np.arange(3000), "step": np.full(3000, step)})
+    options = {"config": {"num_shards": 16}, "files": path, "preshuffle": True}
+    kept = [y for y in ys(build(data_dir, **options)) if not y % step]
+    assert ys(build(data_dir, cls=Thinned, **options)) == kept
 
 
 @pytest.fixture(params=[512, 4], ids=["two passes", "three passes"])
@@ -90,7 +120,7 @@ def shuffled(request, tmp_path, monkeypatch):
     h5_tfds.configure(threads=1)
     monkeypatch.setattr(spill, "BUCKET_BYTES", 50_000)
     monkeypatch.setattr(spill, "HELD_BYTES", 1)
-    monkeypatch.setattr(shuffle, "MOST_SLOTS", request.param)
+    monkeypatch.setattr(shuffle, "DISK", shuffle.Medium(request.param, 8))
     path = write(tmp_path / "a.h5", {"x": noise((3000, 250)), "y": np.arange(3000)})
     run = tasks.Task.__call__
 
@@ -135,6 +165,25 @@ def test_files_lost_from_a_failed_shuffle_are_made_again(shuffled, data_dir, los
     max((data_dir / "b").glob(f".h5_tfds/*/*/{lost}")).write_bytes(b"")
     assert shuffled(data_dir / "b", ran.append) == expected
     assert any(".spill." in name for name in ran) and "train.shard.3" not in ran
+
+
+def test_a_file_that_a_power_cut_left_blank_loses_no_examples(shuffled, data_dir):
+    refusal(shuffled, data_dir, failing_at("train.shard.11"))
+    path = max(data_dir.glob(".h5_tfds/*/*/spill/train.*.[0-9]"), key=os.path.getmtime)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert "lack examples" in refusal(shuffled, data_dir)
+    assert shuffled(data_dir) == shuffled(data_dir / "again")
+
+
+def test_reads_and_writes_may_come_up_short(shuffled, data_dir, monkeypatch):
+    expected, preadv, writev = shuffled(data_dir / "a"), os.preadv, os.writev
+    monkeypatch.setattr(os, "writev", lambda file, views: writev(file, [views[0][:3]]))
+    monkeypatch.setattr(
+        os,
+        "preadv",
+        lambda file, views, at: preadv(file, [views[0][:3]] if views[1:] else views, at),
+    )
+    assert shuffled(data_dir / "b") == expected
 
 
 def test_a_failed_shuffle_resumes_in_the_space_that_is_left(shuffled, data_dir, monkeypatch):

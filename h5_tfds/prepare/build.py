@@ -72,6 +72,10 @@ class Build:
     documents: Callable[[Manifest], dict[str, bytes]]  # TFDS's own files, for a finished build.
     is_done: Callable[[], bool]  # Asked again once other builds are out of the way.
 
+    @property
+    def _medium(self) -> shuffle.Medium:
+        return shuffle.STORE if locations.is_remote(self.data_dir) else shuffle.DISK
+
     def run(self) -> None:
         shards = {split: self.sharding.cut(plan, split) for split, plan in self.plans.items()}
         # All that decides the bytes of a task's files, so that only a like build resumes them.
@@ -81,8 +85,7 @@ class Build:
             limits.memory(),
             spill.BUCKET_BYTES,
             spill.HELD_BYTES,
-            shuffle.PILES,
-            shuffle.MOST_SLOTS,
+            self._medium,
         ]
         key += [[rows.stop for rows in found] for found in shards.values()]
         staging = Staging.of(
@@ -155,8 +158,9 @@ class Build:
         reads = [tasks.Rows(plan.part(rows, session), rows.start, len(plan)) for rows in shards]
         if self.seed is None:
             return [[], [], writing(reads)]
-        piles = 1 if remote else shuffle.PILES
-        mixed = Shuffle.of(split, self.seed, len(plan), stored_bytes(plan), len(shards), piles)
+        mixed = Shuffle.of(
+            split, self.seed, len(plan), stored_bytes(plan), len(shards), self._medium
+        )
         return [
             [task(output.name, input, output) for input, output in zip(reads, mixed.spills)],
             [task(output.name, input, output) for input, output in mixed.refinements],
@@ -177,6 +181,8 @@ class Build:
         lengths = {split: [r["count"] for r in found] for split, found in written.items()}
         if empty := [split for split, counts in lengths.items() if not any(counts)]:
             raise Error(f"`transform` drops every example of the split {empty[0]!r}.")
+        if any(sum(r["count"] for r in read[s]) != sum(lengths[s]) for s in lengths):
+            raise Error("The shuffle's own files were damaged, and lack examples. Build it again.")
         summaries = {
             s: statistics.merge((r["statistics"] for r in found), schema)
             for s, found in read.items()

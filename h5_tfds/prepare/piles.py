@@ -83,18 +83,19 @@ def _read_each(reads: Sequence[tuple[Any, ...]], session: Session) -> None:
 
 def _read(url: str, offset: int, *buffers: memoryview) -> None:
     """In one request. These files never change, so none is spent on checking that."""
-    left = sum(map(len, buffers))
+    size = sum(map(len, buffers))
     with locations.reaching(url):
         if locations.is_remote(url):
-            data = locations.filesystem(url).cat_file(url, start=offset, end=offset + left)
-            left -= sum(map(io.BytesIO(data).readinto, buffers))
+            data = locations.filesystem(url).cat_file(url, start=offset, end=offset + size)
+            done = sum(map(io.BytesIO(data).readinto, buffers))
         else:
             descriptor = os.open(url, os.O_RDONLY)
             try:
-                while left and (count := os.preadv(descriptor, buffers, offset)):  # Up to 2 GB.
-                    offset, left = offset + count, left - count
-                    buffers = (buffers[-1][-left:],)
+                if (done := os.preadv(descriptor, buffers, offset)) < size:
+                    with open(descriptor, "rb", closefd=False) as file:
+                        file.seek(offset)
+                        done = sum(map(file.readinto, buffers))
             finally:
                 os.close(descriptor)
-    if left:
+    if done < size:
         raise StorageError(f"{locations.public(url)} is truncated. Run the build again.")

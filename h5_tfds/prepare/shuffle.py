@@ -13,8 +13,13 @@ from h5_tfds.prepare.permutation import Permutation
 from h5_tfds.prepare.spill import Buckets, Gather, Spill
 from h5_tfds.prepare.tasks import Piles
 
-MOST_SLOTS = 512  # For one task to spill into.
-PILES = 8  # Of a split on a disk, where each makes room for the shards as soon as it has been read.
+
+class Medium(NamedTuple):
+    slots: int  # The most for one task to spill into. The more there are, the smaller each read.
+    piles: int  # Of a split. Each makes room for the shards as soon as it has been read.
+
+
+DISK, STORE = Medium(slots=2048, piles=8), Medium(slots=512, piles=1)
 
 
 class Shuffle(NamedTuple):
@@ -23,12 +28,14 @@ class Shuffle(NamedTuple):
     gathers: list[Gather]  # One for each shard.
 
     @classmethod
-    def of(cls, split: str, seed: int, count: int, size: int, shards: int, piles: int) -> "Shuffle":
+    def of(
+        cls, split: str, seed: int, count: int, size: int, shards: int, medium: Medium
+    ) -> "Shuffle":
         """For `count` examples of `size` bytes in all."""
         each = min(math.ceil(size / shards / spill.BUCKET_BYTES), count // shards)
         buckets = Buckets(count, shards * each)
         every = range(buckets.total)
-        width = 1 if len(every) <= MOST_SLOTS else math.isqrt(len(every))
+        width = 1 if len(every) <= medium.slots else math.isqrt(len(every))
 
         def stacked(kind: str, step: int, slot: int) -> list[tuple[str, range]]:
             return [
@@ -40,7 +47,7 @@ class Shuffle(NamedTuple):
             own: Piles = dict(found[wanted.start // step : wanted[-1] // step + 1])
             return Gather(buckets, own, wanted, ordered)
 
-        first = last = stacked("pile", width * math.ceil(len(every) / width / piles), width)
+        first = last = stacked("pile", width * math.ceil(len(every) / width / medium.piles), width)
         permutation, dealt = Permutation(count, f"{seed} {split}"), dict(first)
         refinements = []
         if width > 1:

@@ -43,7 +43,7 @@ class Spill:
     permutation: Permutation | None  # None: the numbers are positions already.
 
     def write(self, batches: Iterator[Batch], run: Run) -> None:
-        run.receipt["piles"] = {pile: {} for pile in self.piles}
+        run.receipt |= {"piles": {pile: {} for pile in self.piles}, "count": 0}
         slots = [Slot([], []) for span in self.piles.values() for _ in span]
         waiting: list[Batch] = []
         held = count = 0
@@ -54,6 +54,7 @@ class Spill:
             full = not batch or held >= HELD_BYTES
             if count and (full or count >= _FEW):
                 self._deal(waiting, slots, run.session)
+                run.receipt["count"] += count
                 waiting, count = [], 0
             if held and full:
                 self._flush(slots, run)
