@@ -12,7 +12,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from PIL import Image
-from support import DUMMY, assert_same, column, noise, plain, refusal, write
+from support import DUMMY, assert_same, column, noise, offers, plain, refusal, write
 
 import h5_tfds
 
@@ -174,6 +174,36 @@ def test_a_file_for_each_episode(tmp_path, read):
         tmp_path / "episode_2.hdf5", {"action": noise((4, 14)), "observations/qpos": noise((5, 14))}
     )
     assert "has 5 rows, but the episode has 4" in refusal(read, tmp_path, name="hdf5_rlds")
+
+
+def test_episodes_with_a_last_observation_beyond_their_steps(tmp_path, read):
+    contents = {}
+    for number, count in enumerate((4, 6)):
+        own = {"actions": noise((count, 2)), "obs/state": noise((count + 1, 3))}
+        own |= {"obs/camera": noise((count + 1, 8, 8, 3), "u1")}
+        contents |= {f"demo_{number}/{name}": value for name, value in own.items()}
+    path = write(tmp_path / "a.h5", contents)
+    (options,) = offers(refusal(read, path, name="hdf5_rlds"))
+    episode = read(path, name="hdf5_rlds", **options)[1]
+    for name in ("state", "camera"):
+        assert_same(steps(episode, f"observation/{name}"), own[f"obs/{name}"][:-1])
+    assert_same(steps(episode, "action"), own["actions"])
+    assert read.info.features["steps"]["observation"]["camera"].encoding_format == "png"
+
+
+@pytest.mark.parametrize("layout", [{}, {"terminals": np.arange(20) == 9}], ids=["file", "flat"])
+def test_select_cannot_put_an_episodes_fields_out_of_step(tmp_path, read, layout):
+    path = write(tmp_path / "a.h5", {"actions": noise(20), "obs": noise((20, 3))} | layout)
+    thinned = [{"path": name, "select": "::2"} for name in ("actions", "obs")]
+    assert "steps" in refusal(read, path, name="hdf5_rlds", fields=["actions", thinned[1]])
+    episode = read(path, name="hdf5_rlds", fields=thinned)[0]
+    assert_same(steps(episode, "observation"), noise((20, 3))[: 10 if layout else 20 : 2])
+
+
+def test_steps_along_another_axis_are_refused(tmp_path, read):
+    path = write(tmp_path / "a.h5", {"actions": noise(20), "obs": noise((3, 20))})
+    fields = ["actions", {"path": "obs", "axis": 1}]
+    assert "first axis" in refusal(read, path, name="hdf5_rlds", fields=fields)
 
 
 def test_flat_steps(tmp_path, read):

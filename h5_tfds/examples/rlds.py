@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from h5_tfds.errors import Error
+from h5_tfds.errors import Error, Offer
 from h5_tfds.examples import hints, images, lengths, patterns
+from h5_tfds.examples.metadata import relative
 from h5_tfds.examples.options import AUTOMATIC, FieldSpec, Name, Options
 from h5_tfds.examples.outline import Outline, outline
 from h5_tfds.examples.schema import Block, Field, Schema, common_dtype, objects
@@ -103,22 +104,28 @@ class _Arrangement:
         return {name for name in names.values() if name[0] not in (STEPS, EPISODE)}
 
     def _count(self, root: Root) -> int:
-        arrays = {n: v for n, v in root.variables.items() if v.values.shape and not v.constant}
+        arrays = {n: v for n, v in root.variables.items() if self._length(v) is not None}
         actions = [v for name, v in arrays.items() if _RENAMED.get(name[0], name[0]) == "action"]
         if not arrays:
             raise Error(
                 f"{root} holds no steps. Pass the `root` of the episodes, as 'data/demo_*'."
             )
-        return max(
-            root.ends or actions or arrays.values(), key=lambda v: v.values.nbytes
-        ).values.shape[0]
+        main = max(root.ends or actions or arrays.values(), key=lambda v: v.values.nbytes)
+        return self._length(main) or 0
+
+    def _length(self, variable: Variable) -> int | None:
+        """`select` applies to an episode: to all of a dataset, unless the steps are flat."""
+        rows = lengths.length(variable, 0)
+        if variable.axis(0) and not self.flat:
+            raise Error(f"{variable.path}: the steps of an episode must be along the first axis.")
+        return rows if rows is None or self.flat else _selected_length(variable, rows)
 
     def _stepwise(self, roots: list[Root], counts: list[int]) -> set[Name]:
         """What has a row for each step. One that nearly has, or has only at times, is an error."""
         stepwise, odd = set(), {}
         for root, count in zip(roots, counts):
             for name, variable in root.variables.items():
-                size = None if name[0] == EPISODE else lengths.length(variable, 0)
+                size = None if name[0] == EPISODE else self._length(variable)
                 if size == count:
                     stepwise.add(name)
                 elif size is not None:
@@ -126,14 +133,33 @@ class _Arrangement:
         for name, (root, size, count) in odd.items():
             core = _RENAMED.get(name[0], name[0]) in ("observation", *_NOT_OBSERVED[:3])
             fixed = (
-                len({r.variables[name].values.shape[0] for r in roots if name in r.variables}) == 1
+                len({self._length(r.variables[name]) for r in roots if name in r.variables}) == 1
             )
             if core or (abs(size - count) == 1 and count > 8) or (name in stepwise and not fixed):
-                raise Error(
-                    f"{root}: {root.variables[name].path} has {size} rows, but the episode has "
-                    f"{count} steps. Leave it out of `fields`, or cut it to size with `select`."
-                )
-        return stepwise - odd.keys()
+                raise self._unequal(root, name, count)
+        stepwise -= odd.keys()
+        if self.flat:
+            found = [v for name, v in roots[0].variables.items() if name in stepwise]
+            if len({_selected_length(variable, 9**5) for variable in found}) > 1:
+                raise Error(f"{roots[0]}: `select` must leave each field the same steps.")
+        return stepwise
+
+    def _unequal(self, root: Root, name: Name, count: int) -> Error:
+        size, specs = self._length(root.variables[name]), {}
+        for variable in root.variables.values():
+            path = relative(variable.path, root.path)
+            own = {"path": path, "select": ":-1"} | (
+                {"feature": "image"} if _is_camera(variable) else {}
+            )
+            specs[path] = own if self._length(variable) == count + 1 else path
+        plain = not any(variable.spec.path for variable in root.variables.values())
+        offer = Offer("leave out each episode's extra last row", {"fields": list(specs.values())})
+        advice = "" if self.flat else ", or cut it to size with `select`"
+        return Error(
+            f"{root}: {root.variables[name].path} has {size} rows, but the episode has {count} "
+            f"steps. Leave it out of `fields`{advice}.",
+            [offer] if plain and size == count + 1 and not self.flat else [],
+        )
 
     def _rlds_name(self, name: Name, stepwise: bool, observed: bool) -> Name:
         first = _RENAMED.get(name[0], name[0])
@@ -194,6 +220,19 @@ class _Arrangement:
                     root.variables[name] = Variable(other.path, Held(empty))
                     remark = f"{root.source.name} has no {'/'.join(name[1:])}; there it is empty."
                     self.remarks += [remark] * (remark not in self.remarks[-len(known) :])
+
+
+def _selected_length(variable: Variable, rows: int) -> int | None:
+    """How many of an episode's rows `select` leaves. None, if it leaves a scalar."""
+    if variable.spec.select is None:
+        return rows
+    try:
+        shape = np.shape(
+            np.broadcast_to(0, (rows, *variable.values.shape[1:]))[variable.spec.select]
+        )
+    except IndexError:  # Deriving the feature says why.
+        return rows
+    return shape[0] if shape else None
 
 
 def _shared_attributes(roots: list[Root]) -> set[Name]:
