@@ -10,7 +10,8 @@ import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import column, flip, noise, offers, plain, python, refusal, tree_of, write
+import tensorflow_datasets as tfds
+from support import assert_same, column, flip, noise, offers, plain, python, refusal, tree_of, write
 
 import h5_tfds
 
@@ -78,6 +79,30 @@ def test_other_lengths_are_never_truncated_or_dropped(tmp_path, read, contents):
     message = refusal(read, path := write(tmp_path / "a.h5", contents))
     assert "disagree" in message
     assert all(read(path, **options) for options in offers(message))
+
+
+@pytest.mark.parametrize("sizes", [(40, 40, 40), (40, 10, 10), (40, 20, 10)])
+@pytest.mark.parametrize("classes", ["class_names", "@labels"])
+def test_datasets_named_as_splits_are_never_mixed(tmp_path, read, sizes, classes):
+    contents = {classes: np.array([b"cat", b"dog"])}
+    for seed, (split, size) in enumerate(zip(("train", "val", "test"), sizes)):
+        contents |= {f"x_{split}": noise((size, 3), seed=seed), f"y_{split}": np.arange(size) % 2}
+    named = offers(refusal(read, path := write(tmp_path / "a.h5", contents)))[0]
+    assert_same(column(read(path, "val", **named), "x"), contents["x_val"])
+    assert read.info.features["y"].names == ["cat", "dog"] and len(read.info.splits) == 3
+
+
+def test_columns_that_only_mention_splits_are_columns(tmp_path, read):
+    contents = {"x": noise((9, 3)), "train_mask": noise(9, "?"), "test_mask": noise(9, "?")}
+    assert read(write(tmp_path / "a.h5", contents))[0].keys() == contents.keys()
+
+
+def test_fields_that_every_split_replaces_are_pointed_out(tmp_path, caplog):
+    path, splits = write(tmp_path / "a.h5", GOOD), {"train": {"fields": ["images"]}}
+    tfds.builder("hdf5_generic", files=path, splits=splits, streaming=True)
+    assert "no effect" not in caplog.text
+    tfds.builder("hdf5_generic", files=path, splits=splits, fields=["labels"], streaming=True)
+    assert "`fields` has no effect" in caplog.text
 
 
 def test_a_later_file_with_too_few_labels(tmp_path, read):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5_tfds.errors import Error, Offer, listed, nearest
-from h5_tfds.examples import lengths
+from h5_tfds.examples import lengths, split_names
 from h5_tfds.examples.columns import Column, Episodes, RowNumbers, Rows, Whole, Windows
 from h5_tfds.examples.metadata import relative
 from h5_tfds.examples.options import AUTOMATIC, Name, Options, SplitSpec
@@ -29,9 +29,11 @@ class Cuts(NamedTuple):
 
 def cut(roots: list[Root], spec: SplitSpec, options: Options, sides: set[Name] | None) -> Cuts:
     axis = _axis(roots, options)
-    if sides is None:
-        sides = _sides(roots, axis) if spec.fields is None else set()
+    inferred = sides is None and spec.fields is None
+    sides = _sides(roots, axis) if inferred else sides or set()
     cuts = [_rows(root, axis, sides) for root in roots]
+    if inferred and axis is not None:
+        split_names.refuse_mixed(roots[0], [roots[0].variables[name] for name in cuts[0].columns])
     for each in cuts:
         _refuse_fatal(each)
     if spec.rows is not None:

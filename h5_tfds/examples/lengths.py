@@ -1,20 +1,16 @@
 """Which variables run along the example axis, which are side tables, and which disagree."""
 
 import collections
-import re
-from typing import Any
 
 import numpy as np
 
 from h5_tfds.errors import Error, Offer, listed
-from h5_tfds.examples import hints
+from h5_tfds.examples import hints, split_names
 from h5_tfds.examples.metadata import relative
 from h5_tfds.examples.options import Name
 from h5_tfds.examples.survey import Root
 from h5_tfds.examples.values import Variable
 from h5_tfds.hdf5.types import BYTES
-
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val)(?![a-z])", re.IGNORECASE)
 
 
 def length(variable: Variable, axis: int | str) -> int | None:
@@ -100,7 +96,7 @@ def _is_side_table(
         return len(set(values.load().flat)) == np.prod(values.shape)  # Class names.
     inner = _inner(variable, axis)
     more_examples = inner and any(inner == _inner(other, axis) for other in rows.values())
-    if not size or more_examples or _SPLIT_WORD.search(name[-1]):
+    if not size or more_examples or split_names.SPLIT_WORD.search(name[-1]):
         return False
     small = 8 * values.nbytes <= sum(other.values.nbytes for other in rows.values())
     return 4 * size <= count or (size >= 4 * count and small)
@@ -116,7 +112,7 @@ def disagreement(root: Root, variables: dict[Name, Variable], axis: int | str) -
         f"\n  {rows:>{width}} rows: {listed(_where(v, root) for v in by_length[rows].values())}"
         for rows in order[:12]
     ]
-    offers = [*_as_splits(root, list(by_length.values()), axis)]
+    offers = split_names.offers(root, (list(own.values()) for own in by_length.values()))
     agreeing = by_length[order[0]]
     if all(variable.spec.name is None for variable in variables.values()):
         paths = [relative(variable.path, root.path) or "." for variable in agreeing.values()]
@@ -131,24 +127,3 @@ def disagreement(root: Root, variables: dict[Name, Variable], axis: int | str) -
 def _where(variable: Variable, root: Root) -> str:
     source = getattr(getattr(variable.values, "array", None), "source", root.source)
     return variable.path + (f" (in {source.name})" if source != root.source else "")
-
-
-def _as_splits(root: Root, groups: list[dict[Name, Variable]], axis: int | str) -> list[Offer]:
-    """An offer where names such as `x_train` and `x_test` explain the lengths."""
-    splits: dict[str, dict[str, Any]] = {}
-    for group in groups:
-        paths = [relative(variable.path, root.path) for variable in group.values()]
-        words = {word.lower() for path in paths for word in _SPLIT_WORD.findall(path)}
-        if len(words) == 1 and not words & splits.keys():
-            splits[words.pop()] = {_without_split(path): path for path in paths}
-    if len(splits) < 2:
-        return []
-    for fields in splits.values():
-        for name, path in fields.items():
-            if not all(name in others for others in splits.values()):
-                fields[name] = {"path": path, "default": []}
-    return [Offer("read them as splits", {"splits": {s: {"fields": f} for s, f in splits.items()}})]
-
-
-def _without_split(path: str) -> str:
-    return re.sub(r"[_/]{2,}", "_", _SPLIT_WORD.sub("", path)).strip("_-/") or "value"

@@ -154,6 +154,11 @@ def _outline(options: Options, arrange: Arrangement | None = None) -> Outline:
     )
     empty = tuple(root for found in cuts.values() for root in found.empty)
     remarks += (f"There are no examples in {listed(empty)}.",) * bool(empty)
+    own_fields = ["fields" in (own or {}) for own in map((options.splits or {}).get, specs)]
+    if options.fields and all(own_fields):
+        remarks += (
+            "`fields` has no effect: each split's own `fields` take the place of all of it.",
+        )
     sources = tuple(dict.fromkeys(source for survey in surveys for source in survey.sources))
     return Outline(plans, found_metadata, sources, remarks, surveys[0].convention, empty)
 
