@@ -1,6 +1,7 @@
 """The errors that users see, and the wording they share."""
 
 import difflib
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,20 @@ class OutOfRange(Error, IndexError):
 
 
 def as_keywords(options: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in options.items())
+    return ", ".join(f"{name}={as_python(value)}" for name, value in options.items())
+
+
+def as_python(value: Any) -> str:
+    """An option as code. `repr` alone would leave NaN and infinity as undefined names."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {as_python(own)}" for key, own in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_python, value))}]"
+    return (
+        f"float('{value}')"
+        if isinstance(value, float) and not math.isfinite(value)
+        else repr(value)
+    )
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

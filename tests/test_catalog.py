@@ -49,7 +49,7 @@ def test_both_teams(tmp_path, data_dir, cells, catalog):
     publish(data_dir, tmp_path / "in", version="1.1.0", description="Cell sizes", license="CC0")
     moved = data_dir.rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "in")
-    assert "cells:1.0.0" in catalog("list", "SIZES", where=moved) and "No datasets" in catalog(
+    assert "cells:1.0.0" in catalog("list", "SIZES", where=moved) and "No dataset" in catalog(
         "list", "--search", "z9", where=moved
     )
     differences = catalog("diff", "cells", "1.0.0", "1.1.0", where=moved)

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-from support import DUMMY, ROOT, assert_same, python, write
+from support import DUMMY, ROOT, assert_same, offers, python, write
 
 from h5_tfds.cli.main import main
 
@@ -49,6 +49,40 @@ def test_inspect_shows_one_of_many_like_groups(capsys):
     assert main(["inspect", str(DUMMY / "robot.h5")]) == 0
     out = capsys.readouterr().out
     assert out.count("agentview_rgb") == 1 and "and 11 like it, up to demo_11" in out
+    assert "@problem_info" in out and "add --rlds" in out
+
+
+def test_inspect_offers_the_splits_that_a_file_lists(capsys):
+    assert main(["inspect", str(DUMMY / "robot.h5"), "--rlds"]) == 0
+    (options,) = offers(capsys.readouterr().out)
+    builder = tfds.builder("hdf5_rlds", files=DUMMY / "robot.h5", streaming=True, **options)
+    assert builder.info.splits["valid"].num_examples == 2
+
+
+def test_inspect_prints_nan_as_python_and_finds_an_attribute_by_its_name(tmp_path, capsys):
+    path = write(tmp_path / "a.h5", {"y": [0, 1], "@classes": [b"a", b"b"]})
+    fields = "fields={y: y, weight: {default: .nan}}"
+    assert main(["inspect", path, "--option", fields, "--option", "streaming=true", "--json"]) == 0
+    assert np.isnan(
+        next(iter(eval(json.loads(capsys.readouterr().out)["call"])["train"]))["weight"]
+    )
+    assert main(["inspect", path, "--option", "fields={y: {names: classes}}"]) == 0
+    assert "Did you mean '@classes'" in capsys.readouterr().out
+
+
+def test_the_catalog_knows_class_names_and_the_seed(data_dir, capsys):
+    where = ["--data-dir", str(data_dir)]
+    assert main(["build", str(DUMMY / "shapes.h5"), "--name", "mine", "--preshuffle", *where]) == 0
+    name = tfds.builder("mine", data_dir=data_dir).info.features["label"].names[0]
+    for arguments, words in [
+        (["show", "mine"], ["seed 0", f"classes {{{name}: "]),
+        (["list", name], ["mine:1.0.0"]),
+        (["list", "zebra"], ["No dataset matches 'zebra'"]),
+    ]:
+        capsys.readouterr()
+        assert main(["catalog", *arguments, *where]) == 0
+        out = capsys.readouterr().out
+        assert all(word in out for word in words)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,11 @@ class Entry:
     @property
     def search_text(self) -> str:
         found = self.summary
-        return " ".join([self.reference, found["description"], *found["features"]]).lower()
+        schema = self.manifest.schema if self.manifest else ()
+        classes = (name for field in schema for name in field.names[:1000])
+        return " ".join(
+            [self.reference, found["description"], *found["features"], *classes]
+        ).lower()
 
 
 def _stock_features(feature: dict[str, Any], key: str) -> dict[str, str]:

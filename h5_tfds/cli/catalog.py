@@ -36,9 +36,8 @@ def _list(args: argparse.Namespace) -> None:
         )
         for one in found
     ]
-    say_table(
-        [("DATASET", "EXAMPLES", "SIZE", "DESCRIPTION"), *rows] if rows else [["No datasets."]]
-    )
+    nothing = f"No dataset matches {query.strip()!r}." if catalog.entries else "No datasets."
+    say_table([("DATASET", "EXAMPLES", "SIZE", "DESCRIPTION"), *rows] if rows else [[nothing]])
     _report(catalog.problems)
 
 
@@ -56,6 +55,8 @@ def _show(args: argparse.Namespace) -> None:
         "size": size_text(details["bytes"]),
         "order": order,
     }
+    schema = entry.manifest.schema if entry.manifest else ()
+    names = {field.key: field.names for field in schema if field.kind == "label"}
     sections: dict[str, list[Any]] = {
         "About": [row for row in about.items() if row[1]],
         "Examples": [(split, f"{count:,}") for split, count in details["splits"].items()],
@@ -63,14 +64,19 @@ def _show(args: argparse.Namespace) -> None:
             (k, kind, details.get("docs", {}).get(k, "")) for k, kind in details["features"].items()
         ],
         **{
-            f"Statistics of {split}": [(key, _statistics(found)) for key, found in features.items()]
+            f"Statistics of {split}": [
+                (key, _statistics(found, names.get(key, ()))) for key, found in features.items()
+            ]
             for split, features in details.get("statistics", {}).items()
         },
         "Sources": [
             (s["url"], size_text(s["size"]), " ".join(s["digests"].values()))
             for s in details.get("sources", [])[:20]
         ],
-        "Options": list(details.get("options", {}).items()),
+        "Options": [
+            (key, f"seed {value}" if key == "preshuffle" else value)
+            for key, value in details.get("options", {}).items()
+        ],
         "Metadata": [(key, f"{value}"[:100]) for key, value in details["metadata"].items()][:40],
     }
     for title, rows in sections.items():
@@ -79,7 +85,7 @@ def _show(args: argparse.Namespace) -> None:
             say_table(rows, "  ")
 
 
-def _statistics(found: dict[str, Any]) -> str:
+def _statistics(found: dict[str, Any], names: tuple[str, ...]) -> str:
     numbers = (
         (name, found[name]) for name in ("min", "max", "mean", "std", "nan") if name in found
     )
@@ -87,7 +93,9 @@ def _statistics(found: dict[str, Any]) -> str:
         f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}"
         for name, value in numbers
     ]
-    parts += [f"classes {found['classes']}"] if 0 < len(found.get("classes", ())) <= 12 else []
+    known = {str(number): name for number, name in enumerate(names)}
+    classes = [f"{known.get(key, key)}: {n}" for key, n in found.get("classes", {}).items()]
+    parts += [f"classes {{{', '.join(classes)}}}"] if 0 < len(classes) <= 12 else []
     return ", ".join(parts) + " (from a sample)" * found["sampled"]
 
 

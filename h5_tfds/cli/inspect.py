@@ -4,13 +4,14 @@ import argparse
 import itertools
 import math
 import posixpath
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from h5_tfds import limits, locations
 from h5_tfds.cli import given
 from h5_tfds.cli.output import say, say_json, say_table
-from h5_tfds.errors import Error, size_text
+from h5_tfds.errors import Error, Offer, as_python, listed, size_text
 from h5_tfds.examples import hints, patterns
 from h5_tfds.examples.columns import Rows
 from h5_tfds.examples.outline import Outline
@@ -40,9 +41,10 @@ def run(args: argparse.Namespace) -> None:
     )
 
     def call(more: dict[str, Any]) -> str:
-        return f"tfds.load({recipe.name!r}, builder_kwargs={wanted | more!r})"
+        return f"tfds.load({recipe.name!r}, builder_kwargs={as_python(wanted | more)})"
 
     report: dict[str, Any] = {"files": trees}
+    advice = list(_other_readings(next(iter(trees.values())), bool(options.splits), args.rlds))
     try:
         found = recipe.outline(options, **own)
     except Error as error:
@@ -53,13 +55,13 @@ def run(args: argparse.Namespace) -> None:
             {"purpose": o.purpose, "options": o.options, "call": call(o.options)}
             for o in error.offers
         ]
-        report |= {"error": error.cause, "offers": offers}
+        report |= {"error": error.cause, "offers": offers, "remarks": advice}
     else:
         report |= {
             "convention": found.convention,
             "features": {field.key: str(field) for field in found.schema},
             "splits": {split: len(plan) for split, plan in found.plans.items()},
-            "remarks": [*found.remarks, *_slowness(found)],
+            "remarks": [*found.remarks, *_slowness(found), *advice],
             "call": call({}),
         }
     say_json(report) if args.json else _say(report, len(urls) - len(shown))
@@ -83,7 +85,8 @@ def _tree(url: str, allowed: Any, everything: bool) -> list[dict[str, Any]]:
         return found
 
     with scanning(Source.at(url), allowed) as top:
-        return entries(top, Walk())
+        names = [] if everything else top.attribute_names()
+        return [{"path": "/.", "attributes": names}] * bool(names) + entries(top, Walk())
 
 
 def _folded(members: list[list[dict[str, Any]]]) -> Iterator[list[dict[str, Any]]]:
@@ -106,13 +109,13 @@ def _entry(node: Node | Broken) -> dict[str, Any]:
     array = storage.describe(node) if isinstance(node, Dataset) else node
     if isinstance(array, Broken):
         return {"path": node.path, "kind": "unreadable", "note": f"cannot be read: {array.why}"}
+    common = {"path": node.path, "attributes": node.attribute_names()}  # type: ignore[union-attr]
     if not isinstance(array, Array):
-        return {"path": node.path, "kind": "group" if isinstance(node, Group) else "type"}
+        return common | {"kind": "group" if isinstance(node, Group) else "type"}
     members = {
         "/".join(leaf.name): f"{leaf.element}{list(leaf.axes) or ''}" for leaf in array.type.leaves
     }
-    return {
-        "path": node.path,
+    return common | {
         "kind": "dataset",
         "shape": array.shape,
         "type": str(array.type),
@@ -120,6 +123,23 @@ def _entry(node: Node | Broken) -> dict[str, Any]:
         "chunks": array.chunks,
         "filters": list(map(str, array.pipeline)),
     }
+
+
+def _other_readings(tree: list[dict[str, Any]], has_splits: bool, rlds: bool) -> Iterator[str]:
+    """What a file of robot episodes allows, and nothing else would mention."""
+    datasets = [entry for entry in tree if entry.get("kind") == "dataset"]
+    if not rlds and any(posixpath.basename(e["path"]) in ("action", "actions") for e in datasets):
+        yield "These look like episodes. To read them as RLDS, add --rlds."
+    lists = {
+        name: {"members": entry["path"][1:]}
+        for entry in datasets
+        if (name := posixpath.basename(entry["path"])) in hints.SPLIT_NAMES
+        and "string" in entry["type"]
+        and re.search("mask|split", posixpath.dirname(entry["path"]))
+    }
+    if len(lists) > 1 and not has_splits:
+        offer = Offer("split the roots as the file lists them", {"splits": lists})
+        yield f"{offer}\n  For `h5-tfds build`: {given.as_flags(offer.options)}"
 
 
 def _slowness(found: Outline) -> list[str]:
@@ -158,15 +178,15 @@ def _say(report: dict[str, Any], unshown: int) -> None:
         rows = []
         for entry in tree:
             label = "  " * (entry["path"].count("/") - 1) + posixpath.basename(entry["path"])
+            names = listed((f"@{name}" for name in entry.get("attributes", ())), 6)
             if entry.get("kind") != "dataset":
-                rows.append(
-                    [label + "/" * (entry.get("kind") == "group"), "", "", entry.get("note", "")]
-                )
+                label += "/" * (entry.get("kind") == "group")
+                rows.append([label, "", "", entry.get("note", names)])
                 continue
-            stored = ", ".join(
-                [f"chunks {entry['chunks']}"] * bool(entry["chunks"]) + entry["filters"]
+            stored = [f"chunks {entry['chunks']}"] * bool(entry["chunks"]) + entry["filters"]
+            rows.append(
+                [label, entry["shape"], entry["type"], ", ".join(filter(None, [*stored, names]))]
             )
-            rows.append([label, entry["shape"], entry["type"], stored])
             indent = "  " * entry["path"].count("/")
             rows += [
                 [f"{indent}.{member}", "", kind, ""] for member, kind in entry["members"].items()
@@ -181,10 +201,12 @@ def _say(report: dict[str, Any], unshown: int) -> None:
         for offer in report["offers"]:
             say(f"\nTo {offer['purpose']}:\n  {offer['call']}")
             say(f"  For `h5-tfds build`: {given.as_flags(offer['options'])}")
+        for remark in report["remarks"]:
+            say(f"\n{remark}")
         if report["offers"]:
             say(f"\n{_STREAMING}\nIn Python, first: {_IMPORTS}")
         return
-    say(f"\nFeatures, read as {report['convention'] or 'plain HDF5'}")
+    say(f"\nFeatures, read as {report['convention']}" if report["convention"] else "\nFeatures")
     say_table(report["features"].items(), "  ")
     say("\nExamples")
     say_table(((split, f"{count:,}") for split, count in report["splits"].items()), "  ")

@@ -48,6 +48,14 @@ class _Remarks(logging.Handler):
         say(record.getMessage(), sys.stderr)
 
 
+def _seed(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        message = f"a seed is an integer, not {text!r}. Name the files before this flag."
+        raise argparse.ArgumentTypeError(message) from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("h5-tfds", description="HDF5 files as TensorFlow Datasets.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -82,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--name", dest="dataset_name", help="publish under this name")
     for name in ("version", "description", "homepage", "citation", "license"):
         build.add_argument(f"--{name}")
-    build.add_argument("--preshuffle", nargs="?", const=True, type=int, metavar="SEED")
+    build.add_argument("--preshuffle", nargs="?", const=True, type=_seed, metavar="SEED")
     build.add_argument("--file-format", choices=("tfrecord", "array_record"), action="append")
     build.add_argument("--num-shards", type=int, help="for each split")
     build.add_argument("--max-examples-per-split", type=int)
@@ -93,7 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     catalog = commands.add_parser("catalog", help="Browse and check the datasets in a data_dir.")
     actions = catalog.add_subparsers(dest="action", required=True)
     listing = command(actions, "list", "List the datasets.")
-    listing.add_argument("words", nargs="*", help="to search for in names, descriptions, features")
+    listing.add_argument(
+        "words", nargs="*", help="to search for in names, descriptions, features, classes"
+    )
     listing.add_argument("--search", default="", help="the same")
     command(actions, "show", "Describe one dataset.").add_argument("dataset", help="NAME[:VERSION]")
     diff = command(actions, "diff", "Compare two versions.")

@@ -201,7 +201,8 @@ class Group(Node):
                 break
             group = child
         whole = posixpath.normpath(posixpath.join(self.path, path))
-        return Error(f"{self.source.name}: there is no {whole}. {nearest(name, group.links())}")
+        known = [*group.links(), *(f"@{own}" for own in group.attribute_names())]
+        return Error(f"{self.source.name}: there is no {whole}. {nearest(name, known)}")
 
     def own_top(self) -> "Group":
         """The top of the file that stores this group, which external links may have left."""
