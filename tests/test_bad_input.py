@@ -98,10 +98,10 @@ def test_columns_that_only_mention_splits_are_columns(tmp_path, read):
 
 
 def test_fields_that_every_split_replaces_are_pointed_out(tmp_path, caplog):
-    path, splits = write(tmp_path / "a.h5", GOOD), {"train": {"fields": ["images"]}}
+    path, splits = write(tmp_path / "a.h5", GOOD), {"train": {"fields": ["x"]}}
     tfds.builder("hdf5_generic", files=path, splits=splits, streaming=True)
     assert "no effect" not in caplog.text
-    tfds.builder("hdf5_generic", files=path, splits=splits, fields=["labels"], streaming=True)
+    tfds.builder("hdf5_generic", files=path, splits=splits, fields={"y": "x"}, streaming=True)
     assert "`fields` has no effect" in caplog.text
 
 

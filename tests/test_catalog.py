@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from playwright.sync_api import sync_playwright
-from support import DUMMY, ROOT, STOCK, flip, noise, python, refusal, tree_of, write
+from support import DUMMY, ROOT, STOCK, build, flip, noise, plain, python, refusal, tree_of, write
 
 from h5_tfds.cli.main import main
+from h5_tfds.examples import split_names
 
 MARKUP = '<img src=x onerror="document.title=1"></pre><script>document.title=2</script>\x1b[2J'
 
@@ -219,6 +220,20 @@ def test_format_1_still_opens(tmp_path, catalog):
             ([0.1, 0.2], -1, b"a"),
             ([0.3, 0.4], 2**40, b"bc"),
         ]
+
+
+def test_what_an_earlier_release_published_opens_though_its_files_are_now_refused(
+    tmp_path, data_dir, monkeypatch
+):
+    contents = {"x_train": [1, 2], "x_test": [3, 4]}
+    write(tmp_path / "in/a.h5", contents)
+    options = {"files": tmp_path / "in", "dataset_name": "paired"}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(split_names, "refuse_mixed", lambda *_: None)
+        build(data_dir, **options)
+    assert plain(build(data_dir, **options).as_dataset("train"))[1] == {"x_train": 2, "x_test": 4}
+    write(tmp_path / "in/b.h5", contents)
+    assert "named as splits" in refusal(build, data_dir, **options)
 
 
 @pytest.fixture

@@ -115,9 +115,12 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         return self._outline
 
     def _scan(self, files_given: bool) -> None:
-        """A subclass's dataset that is prepared needs no files, nor does an older version."""
+        """A subclass's dataset that is prepared needs no files, nor does an older version.
+
+        A published dataset also opens if its files are as they were, and this release refuses them.
+        """
         stored = None
-        if not self._collection and not self._options.streaming:
+        if self._published and not self._options.streaming:
             self._find_folder()
             stored = self._read_manifest()
         if self._version != self.canonical_version:
@@ -126,9 +129,11 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
             return
         try:
             found = self._RECIPE.outline(self._options, **self._own_options)
-        except MissingFile:
+        except Error as error:
             if stored and identity.stands_in(stored, self._public_options(), files_given):
-                return
+                gone = isinstance(error, MissingFile) and not self._collection
+                if gone or identity.is_untouched(stored, self._options):
+                    return
             raise
         if type(self).transform is not Hdf5Builder.transform or self.FEATURES:
             found = subclasses.with_hook(self, found)

@@ -13,9 +13,10 @@ import tensorflow_datasets as tfds
 import xxhash
 
 from h5_tfds.errors import Error, Offer
-from h5_tfds.examples import digest
-from h5_tfds.examples.options import DESCRIPTIVE, without_locations
+from h5_tfds.examples import digest, patterns
+from h5_tfds.examples.options import DESCRIPTIVE, Options, without_locations
 from h5_tfds.examples.outline import Outline
+from h5_tfds.hdf5.source import Source
 from h5_tfds.records import manifest
 from h5_tfds.records.manifest import Manifest
 
@@ -57,6 +58,16 @@ def stands_in(stored: Manifest, options: dict[str, Any], files_given: bool) -> b
     """Whether a build is what was asked for, though its files are not here to tell."""
     same_files = not files_given or options.get("files") == stored.options.get("files")
     return same_files and _canonical(options) == _canonical(stored.options)
+
+
+def is_untouched(stored: Manifest, options: Options) -> bool:
+    """Whether the options name no files but those of a build, and none of those has changed."""
+    then = {Source(**source) for source in stored.sources}
+    try:
+        urls = {url for split in options.split_specs() for url in patterns.expand(split.files)}
+        return then == set(map(Source.at, urls | {source.url for source in then}))
+    except Error:
+        return False
 
 
 def hook_digest(function: Callable[..., Any]) -> str:
