@@ -1,6 +1,8 @@
 """Shards, Beam runners, and builds that meet with failure."""
 
 import collections
+import errno
+import fcntl
 import os
 import pickle
 import resource
@@ -268,6 +270,23 @@ def test_two_builds_at_once(rows, data_dir, notes):
         (notes / "hold_700").unlink()
         assert first.wait(120) == 0 and waiting.result(120) is None
     assert ys(second) == list(range(800)) and set(visits(notes).values()) == {1}
+
+
+def test_two_builds_at_once_on_a_disk_without_locks(rows, data_dir, notes, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    (notes / "hold_700").touch()
+    with ThreadPoolExecutor(2) as pool:
+        builds = []
+        for count in (1, 2):
+            builds.append(
+                pool.submit(build, data_dir, {"num_shards": 8}, Spied, files=rows, notes=notes)
+            )
+            wait_for(lambda count=count: visits(notes)[700] == count)
+        (notes / "hold_700").unlink()
+        assert all(ys(one.result(120)) == list(range(800)) for one in builds)
 
 
 def test_a_source_that_changes_after_it_was_read(tmp_path, data_dir, notes):

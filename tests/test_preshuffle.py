@@ -19,6 +19,7 @@ from h5_tfds.prepare.permutation import Permutation
 from h5_tfds.records.wire import Records
 
 SHARDS = "*.tfrecord-*"
+TWO_PASSES, THREE_PASSES = shuffle.Medium(1, 1 << 40, 8), shuffle.Medium(1 << 40, 0, 8)
 
 
 @pytest.mark.parametrize("strings", [False, True])
@@ -50,12 +51,9 @@ def test_preshuffle_is_one_permutation_however_it_is_cut(
         and (column(stock, "y") // 300 == column(stock, "label")).all()
     )
     assert ys(build(data_dir / "a", files=path, preshuffle=True)) != order
-    for name, most in (
-        ("b", 512),
-        ("c", 4),
-    ):  # Many buckets; and so many that they take two passes.
+    for name, medium in (("b", TWO_PASSES), ("c", THREE_PASSES)):
         monkeypatch.setattr(spill, "BUCKET_BYTES", 5000)
-        monkeypatch.setattr(shuffle, "DISK", shuffle.Medium(most, 8))
+        monkeypatch.setattr(shuffle, "DISK", medium)
         assert ys(build(data_dir / name, {"num_shards": 7}, files=path, preshuffle=7)) == order
     assert not list(data_dir.rglob(".h5_tfds"))
 
@@ -101,6 +99,26 @@ def test_records_of_any_sizes_are_moved_whole(seed):
     assert list(map(bytes, moved.views())) == [records[i] for i in np.argsort(places)]
 
 
+def test_a_large_split_takes_more_passes_than_a_small_one(tmp_path, data_dir, monkeypatch):
+    splits = {"train": {"rows": "100:"}, "test": {"rows": ":100"}}
+    options = {"files": write(tmp_path / "a.h5", {"y": np.arange(9000)}), "splits": splits}
+    expected = build(data_dir / "a", preshuffle=True, **options)
+    monkeypatch.setattr(spill, "BUCKET_BYTES", 5000)
+    monkeypatch.setattr(shuffle, "DISK", THREE_PASSES._replace(few_reads=10))
+    assert ys(build(data_dir / "b", preshuffle=True, **options), "all") == ys(expected, "all")
+
+
+@pytest.mark.parametrize(
+    ("size", "shards", "refined"),
+    [(1 << 20, 16, False), (1 << 20, 1024, True), (30 << 30, 256, False), (40 << 30, 512, True)],
+)
+def test_another_pass_takes_the_place_of_many_small_reads(size, shards, refined):
+    assert (
+        bool(shuffle.Shuffle.of("train", 0, 10**6, size, shards, shuffle.DISK).refinements)
+        == refined
+    )
+
+
 class Thinned(h5_tfds.Hdf5Builder):
     def transform(self, example):
         return None if example["y"] % example["step"] else example
@@ -114,13 +132,13 @@ def test_examples_that_a_hook_drops_leave_the_others_in_order(shuffled, data_dir
     assert ys(build(data_dir, cls=Thinned, **options)) == kept
 
 
-@pytest.fixture(params=[512, 4], ids=["two passes", "three passes"])
+@pytest.fixture(params=[TWO_PASSES, THREE_PASSES], ids=["two passes", "three passes"])
 def shuffled(request, tmp_path, monkeypatch):
     """Builds 16 shards on one thread. `before` is called with each task's name."""
     h5_tfds.configure(threads=1)
     monkeypatch.setattr(spill, "BUCKET_BYTES", 50_000)
     monkeypatch.setattr(spill, "HELD_BYTES", 1)
-    monkeypatch.setattr(shuffle, "DISK", shuffle.Medium(request.param, 8))
+    monkeypatch.setattr(shuffle, "DISK", request.param)
     path = write(tmp_path / "a.h5", {"x": noise((3000, 250)), "y": np.arange(3000)})
     run = tasks.Task.__call__
 

@@ -7,6 +7,7 @@ import logging
 import math
 import shutil
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -59,6 +60,14 @@ def stored_bytes(plan: Plan) -> int:
     return int(plan.layout.nbytes(range(len(plan)))) + len(plan) * codec.overhead(plan.schema)
 
 
+class _Passes(NamedTuple):
+    """The tasks of one split."""
+
+    writing: Sequence[Task]
+    spilling: Sequence[Task] = ()
+    refining: Sequence[Task] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Build:
     data_dir: str
@@ -96,7 +105,7 @@ class Build:
                 return
             try:
                 self._check_space(staging)
-                staging.begin(self.target)
+                staging.begin(self.target, alone=bool(held))
                 self._run(Driver(self.data_dir, staging, self.runner, bool(held)), shards)
             except Error as error:
                 # With no lock, a like build that ended first has taken the shared files away.
@@ -112,7 +121,8 @@ class Build:
             return
         certain = [f for f in next(iter(self.plans.values())).schema if f.kind != "image"]
         needed = sum(map(len, self.plans.values())) * sum(field.nbytes for field in certain)
-        free = shutil.disk_usage(self.data_dir).free + sum(staging.written().values())
+        staged = staging.written() | staging.sizes("partial")
+        free = shutil.disk_usage(self.data_dir).free + sum(staged.values())
         if needed > free:
             raise StorageError(
                 f"{self.sources[0].name}: preparing needs {size_text(needed)}, past the limit of "
@@ -123,23 +133,24 @@ class Build:
     def _run(self, driver: Driver, shards: dict[str, list[range]]) -> None:
         with Session() as session:
             passes = {split: self._passes(split, shards[split], session) for split in self.plans}
-        titles = "Shuffling", "Shuffling further", f"Preparing {self.draft.dataset}"
         receipts = driver.complete(
             {
-                title: [task for own in passes.values() for task in own[i]]
-                for i, title in enumerate(titles)
+                "Shuffling": [task for own in passes.values() for task in own.spilling],
+                "Shuffling further": [task for own in passes.values() for task in own.refining],
+                f"Preparing {self.draft.dataset}": [
+                    task for own in passes.values() for task in own.writing
+                ],
             }
         )
         with Workers(16 if any(source.remote for source in self.sources) else 1) as workers:
             workers.each(Source.check_unchanged, self.sources)
-        read, written = (
-            {split: [receipts[task.name] for task in own[i]] for split, own in passes.items()}
-            for i in (-1 if self.seed is None else 0, -1)
-        )
+        read = {
+            s: [receipts[t.name] for t in own.spilling or own.writing] for s, own in passes.items()
+        }
+        written = {s: [receipts[t.name] for t in own.writing] for s, own in passes.items()}
         self._publish(driver.staging, read, written)
 
-    def _passes(self, split: str, shards: list[range], session: Session) -> list[list[Task]]:
-        """The tasks that spill, that refine, and that write the shards."""
+    def _passes(self, split: str, shards: list[range], session: Session) -> _Passes:
         plan, remote = self.plans[split], locations.is_remote(self.data_dir)
         block = max(plan.layout.block_bytes(2 * tasks.ENCODED_BYTES), plan.layout.weights[0])
         held = 0 if self.seed is None else 2 * spill.HELD_BYTES
@@ -157,15 +168,15 @@ class Build:
 
         reads = [tasks.Rows(plan.part(rows, session), rows.start, len(plan)) for rows in shards]
         if self.seed is None:
-            return [[], [], writing(reads)]
+            return _Passes(writing(reads))
         mixed = Shuffle.of(
             split, self.seed, len(plan), stored_bytes(plan), len(shards), self._medium
         )
-        return [
+        return _Passes(
+            writing(mixed.gathers),
             [task(output.name, input, output) for input, output in zip(reads, mixed.spills)],
             [task(output.name, input, output) for input, output in mixed.refinements],
-            writing(mixed.gathers),
-        ]
+        )
 
     def _shard(self, split: str, number: int, count: int) -> tasks.Shard:
         names = {

@@ -17,7 +17,6 @@ from h5_tfds.records.wire import LARGE_RECORD, Records
 
 BUCKET_BYTES = 16 << 20
 HELD_BYTES = 64 << 20  # By a task before it spills them.
-_FEW = 8192  # Examples. Fewer are not worth the calls that deal them out.
 
 
 class Buckets(NamedTuple):
@@ -45,20 +44,17 @@ class Spill:
     def write(self, batches: Iterator[Batch], run: Run) -> None:
         run.receipt |= {"piles": {pile: {} for pile in self.piles}, "count": 0}
         slots = [Slot([], []) for span in self.piles.values() for _ in span]
-        waiting: list[Batch] = []
-        held = count = 0
-        for batch in itertools.chain(batches, [None]):
-            if batch:
-                waiting.append(batch)
-                held, count = held + len(batch[1].data), count + len(batch[0])
-            full = not batch or held >= HELD_BYTES
-            if count and (full or count >= _FEW):
-                self._deal(waiting, slots, run.session)
-                run.receipt["count"] += count
-                waiting, count = [], 0
-            if held and full:
+        held = 0
+        for some in _bundled(batches):
+            self._deal(some, slots, run.session)
+            run.receipt["count"] += sum(len(numbers) for numbers, _ in some)
+            held += sum(len(records.data) for _, records in some)
+            some.clear()
+            if held >= HELD_BYTES:
                 self._flush(slots, run)
                 held = 0
+        if held:
+            self._flush(slots, run)
 
     def _deal(self, batches: list[Batch], slots: list[Slot], session: Session) -> None:
         parts = [records for _, records in batches]
@@ -101,6 +97,19 @@ class Spill:
 
         run.session.each(write, list(own), run.depth(HELD_BYTES / len(own)) + 1)
         slots[:] = (Slot([], []) for _ in slots)
+
+
+def _bundled(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
+    """With enough examples, or bytes, to be worth the calls that deal them out."""
+    some, count, size = [], 0, 0
+    for numbers, records in batches:
+        some += [(numbers, records)] if len(numbers) else []
+        count, size = count + len(numbers), size + len(records.data)
+        if count >= 8192 or 4 * size >= HELD_BYTES:
+            yield some
+            some, count, size = [], 0, 0
+    if some:
+        yield some
 
 
 @dataclasses.dataclass(frozen=True)

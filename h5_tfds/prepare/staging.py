@@ -43,10 +43,11 @@ class Staging:
     def url(self, name: str = "") -> str:
         return posixpath.join(self.home, self.key, name).rstrip("/")
 
-    def begin(self, target: str) -> None:
+    def begin(self, target: str, alone: bool) -> None:
         if not locations.is_remote(self.home):
             with locations.reaching(self.home):
-                shutil.rmtree(self.url("partial"), ignore_errors=True)
+                if alone:  # Else another build may be writing there.
+                    shutil.rmtree(self.url("partial"), ignore_errors=True)
                 for folder in PARTS:
                     os.makedirs(self.url(folder), exist_ok=True)
         self.put(MARKER, json.dumps({"format": manifest.FORMAT, "target": target}).encode())

@@ -171,7 +171,7 @@ class Records(NamedTuple):
     def _copy_to(self, out: np.ndarray, targets: np.ndarray) -> None:
         """NumPy moves items of one width, so a small record goes as two that overlap."""
         starts, sizes = self.starts, self.sizes
-        widths = np.minimum(1 << np.frexp(sizes)[1] - np.int64(1), LARGE_RECORD)
+        widths = np.minimum(np.int64(1) << (np.frexp(sizes)[1] - 1), LARGE_RECORD)
         for width in np.unique(widths).tolist():
             own = np.flatnonzero(widths == width)
             if width == LARGE_RECORD:
