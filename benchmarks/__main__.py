@@ -24,7 +24,7 @@ def main():
         streaming.remote,
     ]
     runs += [preparing.prepare, preparing.read_prepared, preparing.read_prepared_variations]
-    runs += [preparing.beam, preparing.rlds]
+    runs += [preparing.beam, preparing.preshuffle, preparing.rlds]
     runs += [
         access.random_batches,
         access.direct,

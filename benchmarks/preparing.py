@@ -14,7 +14,7 @@ import tensorflow_datasets as tfds
 
 from benchmarks import baselines, streaming
 from benchmarks.harness import check, drain, evict
-from benchmarks.workloads import ALL
+from benchmarks.workloads import ALL, drawn
 from h5_tfds.hdf5.reading import Session
 from h5_tfds.prepare import statistics, tasks
 from h5_tfds.prepare.build import Sharding
@@ -201,6 +201,31 @@ def beam(bench):
         )
         seconds.append(time.perf_counter() - started)
     bench.note("planning 100,000 shards", seconds[1], "a tenth as many", seconds[0], 12, "s", True)
+
+
+def preshuffle(bench):
+    """Preshuffling other shapes, on Beam, and at 10 GB"""
+    from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+    names = ("lzf", "compounds", "column", "strings", "volumes", "files")
+    runs = [(workload, 0.5, "") for workload in (*map(ALL.get, names), *drawn(bench.seed))]
+    runs += [(ALL[name], share, ", on Beam") for name, share, *_ in CASES]
+    for workload, share, how in [*runs, (ALL["raw"], 2.75, ", 10 GB")]:
+        if not bench.wanted([workload]):
+            continue
+        path, out = bench.path(workload, share), bench.scratch()
+
+        def build(seed, path=path, out=out, how=how):
+            config = {"beam_runner": FnApiRunner()} if "Beam" in how else {}
+            return ours(path, out, config, preshuffle=seed)
+
+        size = min(int(build(False).info.dataset_size), 2 << 30)
+        rates = bench.race(
+            {seed: lambda seed=seed, build=build: count(build(seed)) for seed in (False, True)},
+            functools.partial(bench.reset, path, size),
+        )
+        what, (plain, shuffled) = workload.name + how, (1e6 / rate for rate in rates.values())
+        bench.note(what, shuffled, "a plain build", plain, 2.5, "µs/row", True)
 
 
 def libero_source():

@@ -158,6 +158,7 @@ ALL = {
         Workload("lz4", 150_000, 256, images(chunks=ROWS, **hdf5plugin.LZ4())),
         Workload("bitshuffle", 100_000, 256, images(chunks=ROWS, **hdf5plugin.Bitshuffle())),
         Workload("compounds", 12_000_000, 4096, compounds),
+        Workload("column", 30_000_000, 4096, table((65536,))),
         Workload("strings", 3_000_000, 1024, strings),
         Workload("volumes", 400, 2, volumes),
         Workload("files", 5000, 256, files),
