@@ -9,7 +9,7 @@ import operator
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -91,34 +91,34 @@ class Chunked(Array):
         cuts = [cut(rows, step) for rows, step in zip(box, self.chunk)]
         # Chunks that split a short last axis (colour channels) are interleaved before placing.
         together = len(cuts[-1]) if len(box[-1]) * out.itemsize < _NARROW else 1
-        pieces = list(itertools.product(*cuts))
-        strides = _strides(self.grid)
-        numbers = [
-            sum(rows.start // step * stride for rows, step, stride in zip(p, self.chunk, strides))
-            for p in pieces
-        ]
+        axes = list(map(_along, box, cuts, self.shape, self.chunk, _strides(self.grid)))
+        terms, fits, crops, places = (itertools.product(*own) for own in zip(*axes))
+        numbers, whole = list(map(sum, terms)), list(map(all, fits))
+        moves = list(zip(crops, places))
 
         def job(span: range) -> None:
-            batch = pieces[span.start : span.stop]
-            own, whole = numbers[span.start : span.stop], list(map(self._is_whole, batch))
-            chunks: Any = self._decoded(reading, own, [(is_whole, None) for is_whole in whole])
-            if all(whole) and strips.repay(self.pipeline, len(own), self.chunk_bytes):
+            some = slice(span.start, span.stop)
+            own, used, moved = numbers[some], whole[some], moves[some]
+            chunks: Any = self._decoded(reading, own, [(is_whole, None) for is_whole in used])
+            if all(used) and strips.repay(self.pipeline, len(own), self.chunk_bytes):
                 decoded = reading.scratch(len(own) * self.chunk_bytes)
                 if self._decode_plainly(reading, own, decoded):
                     chunks = decoded.reshape(len(own), -1)
-            parts = (self._cropped(chunk, piece) for chunk, piece in zip(chunks, batch))
-            for piece in batch[::together]:
+            parts = (
+                chunk.view(self.dtype).reshape(self.chunk)[crop]
+                for chunk, (crop, _) in zip(chunks, moved)
+            )
+            for _, place in moved[::together]:
                 if together > 1:
-                    piece = (*piece[:-1], box[-1])
-                    block = reading.session.empty(tuple(map(len, piece)), out.dtype)
-                    for columns in cuts[-1]:
-                        _place(block[..., within((columns,), box[-1:])[0]], next(parts))
+                    block = reading.session.empty((target := out[place[:-1]]).shape, out.dtype)
+                    for columns in axes[-1].places:
+                        _place(block[..., columns], next(parts))
+                    _place(target, block)
                 else:
-                    block = next(parts)
-                _place(out[within(piece, box)], block)
+                    _place(out[place], next(parts))
 
         step = max(1, reading.bytes(self.source).piece // self.chunk_bytes // together) * together
-        self._run(reading, job, cut(range(len(pieces)), step))
+        self._run(reading, job, cut(range(len(moves)), step))
 
     def fill_spans(self, reading: Reading, box: Box, axis: int, spans: Spans, out: Any) -> None:
         if axis or not self._in_slabs(out):
@@ -176,17 +176,6 @@ class Chunked(Array):
     def _in_slabs(self, out: np.ndarray) -> bool:
         """Whether each chunk is a run of whole rows, and so a run of bytes of `out`."""
         return self.chunk[1:] == self.shape[1:] == out.shape[1:] and out.flags.c_contiguous
-
-    def _is_whole(self, piece: Box) -> bool:
-        return all(
-            len(rows) == step or (rows.stop == size and not rows.start % step)
-            for rows, step, size in zip(piece, self.chunk, self.shape)
-        )
-
-    def _cropped(self, chunk: np.ndarray, piece: Box) -> np.ndarray:
-        starts = (rows.start % step for rows, step in zip(piece, self.chunk))
-        crop = tuple(slice(start, start + len(rows)) for start, rows in zip(starts, piece))
-        return chunk.view(self.dtype).reshape(self.chunk)[crop]
 
     def _lookup(self, numbers: list[int]) -> list[list[int]]:
         """Offsets, sizes and masks. A chunk that was never written has size 0."""
@@ -260,6 +249,24 @@ class Chunked(Array):
         Array.fill(self, reading, box, part)
         chunk[within(box, box) if stored else ...] = part
         return as_bytes(chunk) if stored else reading.shared.setdefault(key, as_bytes(chunk))
+
+
+class _Along(NamedTuple):
+    """The chunks that a box meets along one axis."""
+
+    terms: list[int]  # What each adds to a chunk's number.
+    fits: list[bool]  # Is all of it in the box?
+    crops: list[slice]  # Within the chunk.
+    places: list[slice]  # Within the box.
+
+
+def _along(rows: range, cuts: list[range], size: int, step: int, stride: int) -> _Along:
+    return _Along(
+        [own.start // step * stride for own in cuts],
+        [len(own) == step or (own.stop == size and not own.start % step) for own in cuts],
+        [slice(own.start % step, own.start % step + len(own)) for own in cuts],
+        [slice(own.start - rows.start, own.stop - rows.start) for own in cuts],
+    )
 
 
 @functools.lru_cache(maxsize=1024)
