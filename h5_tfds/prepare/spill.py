@@ -74,9 +74,8 @@ class Spill:
         for home, view in by_home(as_bytes(labels.take(order)), counts * LABEL.itemsize):
             slots[home].labels.append(view)
         if sizes.sum() >= LARGE_RECORD * len(order):  # Written from where they lie.
-            views: Iterator[tuple[int, memoryview]] = zip(
-                homes.tolist(), itertools.chain(*map(Records.views, parts))
-            )
+            each = itertools.chain.from_iterable(map(Records.views, parts))
+            views: Iterator[tuple[int, memoryview]] = zip(homes.tolist(), each)
         else:
             places = np.empty_like(order)
             places[order] = np.arange(len(order))
@@ -103,7 +102,8 @@ def _bundled(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
     """With enough examples, or bytes, to be worth the calls that deal them out."""
     some, count, size = [], 0, 0
     for numbers, records in batches:
-        some += [(numbers, records)] if len(numbers) else []
+        if len(numbers):
+            some.append((numbers, records))
         count, size = count + len(numbers), size + len(records.data)
         if count >= 8192 or 4 * size >= HELD_BYTES:
             yield some
