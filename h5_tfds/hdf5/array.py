@@ -18,6 +18,7 @@ from h5_tfds.hdf5.source import Source
 from h5_tfds.hdf5.types import Leaf, StoredType
 
 A = TypeVar("A")
+B = TypeVar("B", memoryview, np.ndarray)
 Box = tuple[range, ...]
 Spans = list[tuple[int, int]]
 
@@ -206,7 +207,7 @@ def row_views(array: np.ndarray, rows: np.ndarray | None = None) -> list[memoryv
     return list(map(as_bytes(array).data.__getitem__, bounds))
 
 
-def side_by_side(data: memoryview, sizes: Iterable[int]) -> list[memoryview]:
+def side_by_side(data: B, sizes: Iterable[int]) -> list[B]:
     edges = [0, *itertools.accumulate(sizes)]
     return list(map(data.__getitem__, map(slice, edges, edges[1:])))
 

@@ -24,8 +24,10 @@ _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")  # For one call to write.
 
 
 class Slot(NamedTuple):
-    labels: list[memoryview]
-    records: list[memoryview]
+    """Bytes as arrays: so many memory views would keep the cycle collector walking the heap."""
+
+    labels: list[np.ndarray]
+    records: list[np.ndarray]
 
 
 def write(path: str, slots: list[Slot]) -> int:

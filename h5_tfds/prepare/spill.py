@@ -65,24 +65,25 @@ class Spill:
         homes = ((self.buckets.of(positions) - first.start) // first.step).astype(np.uint16)
         order, counts = np.argsort(homes, kind="stable"), np.bincount(homes)
         used = np.flatnonzero(counts)
+        counts = counts[used]
 
-        def by_home(data: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[int, memoryview]]:
-            return zip(used.tolist(), side_by_side(data.data, sizes[used].astype(int).tolist()))
+        def by_home(data: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+            return zip(used.tolist(), side_by_side(data, sizes.tolist()))
 
         labels = np.empty(len(order), LABEL)
         labels["position"], labels["size"] = positions, sizes
-        for home, view in by_home(as_bytes(labels.take(order)), counts * LABEL.itemsize):
-            slots[home].labels.append(view)
+        for home, own in by_home(as_bytes(labels.take(order)), counts * LABEL.itemsize):
+            slots[home].labels.append(own)
         if sizes.sum() >= LARGE_RECORD * len(order):  # Written from where they lie.
-            each = itertools.chain.from_iterable(map(Records.views, parts))
-            views: Iterator[tuple[int, memoryview]] = zip(homes.tolist(), each)
+            each = (own for part in parts for own in side_by_side(part.data, part.sizes.tolist()))
+            dealt: Iterator[tuple[int, np.ndarray]] = zip(homes.tolist(), each)
         else:
             places = np.empty_like(order)
             places[order] = np.arange(len(order))
-            data = Records.placed(parts, places, session).data
-            views = by_home(data, np.bincount(homes, sizes))
-        for home, view in views:
-            slots[home].records.append(view)
+            moved = Records.placed(parts, places, session)
+            dealt = by_home(moved.data, np.add.reduceat(moved.sizes, counts.cumsum() - counts))
+        for home, own in dealt:
+            slots[home].records.append(own)
 
     def _flush(self, slots: list[Slot], run: Run) -> None:
         rest = iter(slots)
