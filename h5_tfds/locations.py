@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,9 +56,17 @@ def filesystem(url: str) -> Any:
         ) from None
 
 
-def with_scheme(path: str, like: str) -> str:
-    """Restores the scheme that fsspec leaves off the paths that it lists."""
-    return f"{like.partition('://')[0]}://{path}" if is_remote(like) else path
+def listing(folder: str) -> dict[str, dict[str, Any]]:
+    """What fsspec says of each entry, by name. The empty object that marks a folder is none."""
+    store = filesystem(folder)
+    with reaching(folder):
+        items = store.ls(folder, detail=True)
+    own = store._strip_protocol(folder).rstrip("/")
+    return {
+        posixpath.basename(path): item
+        for item in items
+        if (path := item["name"].rstrip("/")) != own or item["size"]
+    }
 
 
 @contextlib.contextmanager

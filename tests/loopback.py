@@ -84,6 +84,43 @@ def s3_server():
         yield store
 
 
+_GCS = """
+import socketserver, sys
+from gcp_storage_emulator.server import create_server
+socketserver.TCPServer.request_queue_size = 128  # Else concurrent reads wait to connect again.
+create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="bucket").run()
+"""
+
+
+@contextlib.contextmanager
+def gcs_server():
+    """The same with an emulator of Google Cloud Storage. It has no gRPC, and asks for no key."""
+    import fsspec
+    from etils.epath import gpath
+
+    port, anonymous = free_port(), {"token": "anon"}
+    settings = {
+        "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",
+        "FSSPEC_GS": json.dumps(anonymous),
+        "GCSFS_NO_TELEMETRY": "true",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    }
+    backend = gpath._GPath._backend.fget
+
+    def on_disk(path):
+        assert not path._uri_scheme, "TFDS's own client knows no endpoint but Google's"
+        return backend(path)
+
+    with (
+        running("-c", _GCS, port),
+        mock.patch.dict(os.environ, settings),
+        mock.patch.dict(fsspec.config.conf, gs=anonymous),
+        mock.patch.object(gpath._GPath, "_backend", property(on_disk)),
+    ):
+        wait_for(lambda: is_listening(port))
+        yield fsspec.filesystem("gs", use_listings_cache=False)
+
+
 @contextlib.contextmanager
 def dask_cluster(**options):
     """A `dask scheduler` and two `dask worker` processes: the address, and the workers."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import posixpath
 import re
 from typing import Any
@@ -175,15 +176,12 @@ def is_version(path: str) -> bool:
 
 def children(folder: str) -> dict[str, bool]:
     """Whether each visible entry is a folder."""
-    store = locations.filesystem(folder)
-    with locations.reaching(folder):
-        listing = store.ls(folder, detail=True)
-    found = {
-        posixpath.basename(item["name"].rstrip("/")): item["type"] == "directory"
-        or bool(item.get("islink") and store.isdir(item["name"]))
-        for item in listing
+    return {
+        name: item["type"] == "directory"
+        or bool(item.get("islink") and os.path.isdir(item["name"]))
+        for name, item in sorted(locations.listing(folder).items())
+        if not name.startswith(".")
     }
-    return {name: found[name] for name in sorted(found) if not name.startswith(".")}
 
 
 def versions(data_dir: Any, reference: str) -> list[Entry]:

@@ -71,10 +71,9 @@ def _identity(url: str) -> str:
 def _expanded(entry: str) -> list[str]:
     if locations.is_web(entry):
         return [entry]
-    remote = locations.is_remote(entry)
     if entry != locations.public(entry):
         raise Error(f"{locations.public(entry)}: a store's keys belong in its environment.")
-    store = locations.filesystem(entry) if remote else os.path
+    store = _store(entry)
     with locations.reaching(entry):
         if store.isfile(entry):
             return [entry]
@@ -98,20 +97,25 @@ def _expanded(entry: str) -> list[str]:
 
 def _listing(folder: str) -> list[str]:
     if locations.is_remote(folder):
-        listing = locations.filesystem(folder).ls(folder, detail=True)
-        urls = [locations.with_scheme(i["name"], folder) for i in listing if i["type"] == "file"]
+        urls = [
+            f"{folder}/{n}" for n, i in locations.listing(folder).items() if i["type"] == "file"
+        ]
     else:
         urls = [item.path for item in os.scandir(folder) if not item.is_dir()]
     return [url for url in urls if not posixpath.basename(url).startswith(".")]
 
 
 def _matches(pattern: str) -> list[str]:
-    if locations.is_remote(pattern):
-        found = locations.filesystem(pattern).glob(pattern, detail=True)
-        return [locations.with_scheme(p, pattern) for p, i in found.items() if i["type"] == "file"]
     # Folders that exist are taken literally, so that `run[1]/*.h5` works.
-    folder = os.path.dirname(pattern)
-    while not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    found = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
-    return [path for path in found if not os.path.isdir(path)]
+    folder, store = posixpath.dirname(pattern), _store(pattern)
+    while glob.has_magic(folder) and not store.isdir(folder):
+        folder = posixpath.dirname(folder)
+    pattern = glob.escape(folder) + pattern[len(folder) :]
+    if not locations.is_remote(pattern):
+        return [path for path in glob.glob(pattern, recursive=True) if not store.isdir(path)]
+    scheme, found = pattern.partition("://")[0], store.glob(pattern, detail=True)
+    return [f"{scheme}://{p}" for p, i in found.items() if i["type"] == "file" and p[-1] != "/"]
+
+
+def _store(url: str) -> Any:
+    return locations.filesystem(url) if locations.is_remote(url) else os.path

@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import errno
 import fcntl
+import glob
 import json
 import os
 import posixpath
@@ -67,7 +68,8 @@ class Staging:
             with locations.reaching(self.url(name)):
                 (self.store.put_file if remote else os.replace)(path, self.url(name))
         except MissingFile as error:
-            raise StorageError(f"{error} Does this worker see the data_dir?") from None
+            hint = "Does the bucket exist?" if remote else "Does this worker see the data_dir?"
+            raise StorageError(f"{error} {hint}") from None
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(path)
@@ -105,7 +107,7 @@ class Staging:
                 for key in os.listdir(self.home) if everything else [self.key]:
                     shutil.rmtree(os.path.join(self.home, key), ignore_errors=True)
             else:
-                self.store.rm(self.url(), recursive=True)
+                self.store.rm(glob.escape(self.url()), recursive=True)
 
     def publish(self, target: str, result: manifest.Manifest, documents: dict[str, bytes]) -> None:
         """`documents` are the files beside the shards. Readers go by the last two of them."""
@@ -129,13 +131,15 @@ class Staging:
             def place(name: str) -> None:
                 move(self.url(f"dataset/{name}"), f"{target}/{name}")
 
+            def remove(name: str) -> None:
+                with contextlib.suppress(FileNotFoundError):
+                    self.store.rm_file(f"{target}/{name}")
+
             with Workers(16) as workers:
                 workers.each(place, shards)
-            for name in order[len(shards) :]:
-                place(name)
-            earlier = [name for name in before if name not in order and _is_shard(name, result)]
-            if earlier:
-                self.store.rm([f"{target}/{name}" for name in earlier])
+                for name in order[len(shards) :]:
+                    place(name)
+                workers.each(remove, [n for n in before.keys() - order if _is_shard(n, result)])
 
     def _claim(self, target: str, result: manifest.Manifest, before: dict[str, int]) -> None:
         """A store has no locks, but only one of two builds can create the manifest."""
@@ -158,11 +162,9 @@ def home(data_dir: str, target: str) -> str:
 def sizes(folder: str) -> dict[str, int]:
     """The entries of a folder; none if it is not there."""
     try:
-        with locations.reaching(folder):
-            listing = locations.filesystem(folder).ls(folder, detail=True)
+        return {name: item["size"] for name, item in locations.listing(folder).items()}
     except MissingFile:
         return {}
-    return {posixpath.basename(entry["name"].rstrip("/")): entry["size"] for entry in listing}
 
 
 def _is_shard(name: str, result: manifest.Manifest) -> bool:
