@@ -94,7 +94,11 @@ create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="buc
 
 @contextlib.contextmanager
 def gcs_server():
-    """The same with an emulator of Google Cloud Storage. It has no gRPC, and asks for no key."""
+    """The same with an emulator of Google Cloud Storage.
+
+    It asks for no key, has no gRPC, ignores preconditions, and drops an object's last byte if that
+    is a carriage return.
+    """
     import fsspec
     from etils.epath import gpath
 
