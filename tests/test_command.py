@@ -174,6 +174,15 @@ def test_user_errors_have_no_traceback(tmp_path, arguments, cause):
     assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr
 
 
+def test_no_word_is_lost_among_beam_flags(data_dir, capsys):
+    command = ["build", str(DUMMY / "shapes.h5"), "--runner=FnApiRunner", f"--data-dir={data_dir}"]
+    for word, cause in [("b.h5", "out of place"), ("--no_shuffle", "a flag neither")]:
+        assert main([*command, word]) == 1
+        assert f"{word} is {cause}" in capsys.readouterr().err
+    assert not data_dir.exists()
+    assert main([*command, "--worker_machine_type", "n2", "--label=a=b"]) == 0
+
+
 def test_the_script_makes_the_dummy_data(tmp_path):
     python((DUMMY / "make.py").read_text(), tmp_path)
     for name, key in (

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 
+from h5_tfds import locations
 from h5_tfds.catalog import entries
 from h5_tfds.cli import given
 from h5_tfds.cli.output import say, say_json
@@ -47,14 +48,15 @@ def _beam_options(flags: list[str]) -> Any:
     logging.disable(logging.NOTSET)
     if any("dask" in flag.lower() for flag in flags):
         import apache_beam.runners.dask.dask_runner  # noqa: F401  (This defines its flags.)
-    options = PipelineOptions(flags)
-    known = PipelineOptions([]).get_all_options()
-    for name in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
-        if name[2:] not in known and not name.startswith(("--dask_", "--no_", "--experiment")):
+    parsers: list[argparse.ArgumentParser] = []
+    PipelineOptions([]).get_all_options(add_extra_args_fn=parsers.append)
+    for word in parsers[0].parse_known_args(flags)[1]:  # Beam would only warn, and leave it out.
+        if word.startswith("-"):
             raise Error(
-                f"{name} is a flag neither of `h5-tfds build` nor of Beam. Options that have no "
-                "flag go in --option NAME=VALUE, or in a --spec file."
+                f"{word.partition('=')[0]} is a flag neither of `h5-tfds build` nor of Beam. "
+                "Options that have no flag go in --option NAME=VALUE, or in a --spec file."
             )
-    if not flags[0].startswith("--"):
-        raise Error(f"{flags[0]} is out of place: name all files together, before the flags.")
-    return options
+        raise Error(
+            f"{locations.public(word)} is out of place: name all files together, before the flags."
+        )
+    return PipelineOptions(flags)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from h5_tfds import limits
+from h5_tfds import limits, locations
 from h5_tfds.cli.output import say
 from h5_tfds.errors import Error
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args, others = parser.parse_known_args(arguments)
     args.beam_flags = others
     if args.beam_flags and args.command != "build":
-        parser.error(f"unrecognized arguments: {' '.join(args.beam_flags)}")
+        parser.error(f"unrecognized arguments: {' '.join(map(locations.public, others))}")
     log, handler = logging.getLogger("h5_tfds"), _Remarks()
     log.addHandler(handler)
     log.propagate = False
