@@ -11,6 +11,14 @@ from typing import Any
 from h5_tfds.errors import Error, MissingFile, StorageError
 
 _EXTRAS = {"s3": "s3", "gs": "gcs", "http": "https", "https": "https"}
+# A password may hold any character, so a colon that no port follows starts one.
+_USER = re.compile(r"(?<=://)(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$)).*@)")
+# The parameters that change when S3, CloudFront, Google or Azure sign one object again.
+_SIGNING = re.compile(
+    "(x-amz-[^=]*|x-goog-[^=]*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    "|sig|se|st|ske|skt)=",
+    re.IGNORECASE,
+)
 
 
 def is_remote(url: str) -> bool:
@@ -33,8 +41,17 @@ def public(url: str) -> str:
     """The URL without its password or signature. Only this form is logged or stored."""
     if not is_remote(url):
         return url
-    url = re.sub(r"(?<=://)[^/]*@", "", url)
-    return url.partition("?")[0] if is_web(url) else url
+    url = _USER.sub("", url)
+    return re.split(r"[?#]|;\w+=", url)[0] if is_web(url) else url
+
+
+def unsigned(url: str) -> str:
+    """What tells one file from another. A query may do that and be secret, so only hash this."""
+    if not is_web(url):
+        return url
+    path, _, query = _USER.sub("", url).partition("#")[0].partition("?")
+    kept = "&".join(part for part in query.split("&") if not _SIGNING.match(part))
+    return f"{path}?{kept}" if kept else path
 
 
 def filesystem(url: str) -> Any:
@@ -46,7 +63,11 @@ def filesystem(url: str) -> Any:
     if scheme not in _EXTRAS:
         raise Error(f"{public(url)}: only paths and s3://, gs:// and https:// URLs can be read.")
     # A listing that is kept would hide a changed source; an encoded URL keeps its signature.
-    options = {"encoded": "%" in url} if is_web(url) else {"use_listings_cache": False}
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if is_web(url):
+        options = {"encoded": "%" in url, "get_client": _web_client}
+    elif url != public(url):
+        raise Error(f"{public(url)}: a store's keys belong in its environment.")
     try:
         return fsspec.filesystem(scheme, **options)
     except ImportError:
@@ -54,6 +75,14 @@ def filesystem(url: str) -> Any:
             f"{public(url)}: {scheme}:// needs h5_tfds installed with its "
             f"[{_EXTRAS[scheme]}] extra."
         ) from None
+
+
+async def _web_client(**configured: Any) -> Any:
+    """It uses the environment's proxy, and follows a redirect to the very bytes that are signed."""
+    import aiohttp
+
+    settings: dict[str, Any] = {"trust_env": True, "requote_redirect_url": False}
+    return aiohttp.ClientSession(**settings | configured)
 
 
 def listing(folder: str) -> dict[str, dict[str, Any]]:
@@ -81,5 +110,5 @@ def reaching(url: str) -> Iterator[None]:
     except Exception as error:
         if not (isinstance(error, OSError) or is_remote(url)):
             raise
-        cause = re.sub(r"\w+://[^\s'\"]+", lambda found: public(found[0]), str(error))
+        cause = re.sub(r"\w+://\S+", lambda found: public(found[0]), str(error))
         raise StorageError(f"{public(url)}: {cause or type(error).__name__}") from None

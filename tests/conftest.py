@@ -2,6 +2,7 @@ import itertools
 import os
 
 os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TQDM_DISABLE="1", CUDA_VISIBLE_DEVICES="")
+os.environ["no_proxy"] = "127.0.0.1"
 
 import hypothesis
 import pytest

@@ -7,6 +7,7 @@ import os
 import pickle
 import resource
 import signal
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -302,3 +303,32 @@ def test_a_source_that_changes_after_it_was_read(tmp_path, data_dir, notes):
         (notes / "hold_100").unlink()
         assert "0.h5: the file changed" in building.result(120)
     assert not tree_of(data_dir)
+
+
+def test_a_source_that_is_missing_for_a_while(tmp_path, data_dir):
+    h5_tfds.configure(threads=1)
+    (link := tmp_path / "b.h5").symlink_to(write(tmp_path / "mount/b.h5", {"y": [1]}))
+    options = {"files": [write(tmp_path / "a.h5", {"y": [0]}), link]}
+    builder = tfds.builder("hdf5_generic", data_dir=data_dir, **options)
+    (tmp_path / "mount").rename(tmp_path / "away")
+    config = tfds.download.DownloadConfig(num_shards=2)
+    assert "is not now" in refusal(builder.download_and_prepare, download_config=config)
+    assert len(finished(data_dir)) == 1
+    (tmp_path / "away").rename(tmp_path / "mount")
+    assert ys(build(data_dir, {"num_shards": 2}, **options)) == [0, 1]
+
+
+def test_a_data_dir_that_links_to_nothing(rows, tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path / "scratch")
+    for data_dir in (link, link / "below"):
+        assert f"a link to {tmp_path}/scratch, which" in refusal(build, data_dir, files=rows)
+
+
+def test_a_dataset_whose_folder_links_to_another_disk(rows, data_dir):
+    data_dir.mkdir()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
+        (data_dir / "d").symlink_to(other)
+        for shards in (2, 3):
+            config = {"num_shards": shards, "download_mode": REBUILD}
+            assert ys(build(data_dir, config, files=rows, dataset_name="d")) == list(range(800))
+            assert os.listdir(other) == ["1.0.0"] and len(tree_of(other, SHARDS)) == shards

@@ -1,29 +1,28 @@
-"""Sources and data_dirs behind URLs, on loopback."""
+"""Sources and data_dirs on object stores, on loopback."""
 
+import asyncio
 import contextlib
-import http.server
 import json
-import logging
 import os
-import re
-import ssl
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import aiohttp
 import h5py
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-import trustme
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from loopback import gcs_server, s3_server
-from support import assert_same, build, column, noise, plain, python, refusal, tree_of, write, ys
+from support import assert_same, build, column, noise, plain, refusal, tree_of, write, ys
 
 import h5_tfds
 from h5_tfds.cli.main import main
 
 X = noise((3000, 2000))
+REBUILD = tfds.GenerateMode.FORCE_REDOWNLOAD
+THREE = {"files": "s3://bucket/in/part_[012].h5", "dataset_name": "d"}
+only_s3 = pytest.mark.parametrize("bucket", ["s3://bucket"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -56,39 +55,6 @@ def store(files, bucket):
     with s3_server() if bucket.startswith("s3") else gcs_server() as store:
         store.put(f"{files}/", "bucket/in/", recursive=True)
         yield store
-
-
-@contextlib.contextmanager
-def web_server(files, tls=None):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            name, _, query = self.path[1:].partition("?")
-            if query != "token=s3cr3t%2B":
-                return self.send_error(403)
-            data = (files / name).read_bytes()
-            start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-            part = data[start : last + 1]
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {start}-{last}/{len(data)}")
-            self.send_header("Content-Length", len(part))
-            self.end_headers()
-            self.wfile.write(part)
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-@pytest.fixture
-def web(files):
-    with web_server(files) as url:
-        yield url
 
 
 def test_streaming_from_a_store(store, bucket):
@@ -139,7 +105,7 @@ def test_preparing_from_and_to_a_store(store, bucket, tmp_path, capsys):
     with ThreadPoolExecutor(2) as pool:
         for batch in pool.map(prepared, ["1.0.0", "1.0.0"]):
             assert_same(batch["x"], X)
-    assert_same(prepared("1.0.0", mode=tfds.GenerateMode.FORCE_REDOWNLOAD, shards=2)["x"], X)
+    assert_same(prepared("1.0.0", mode=REBUILD, shards=2)["x"], X)
     assert len(store.glob("bucket/out/big/1.0.0/*.tfrecord-*")) == 2
     shuffled = prepared("1.1.0", FnApiRunner(), preshuffle=True)
     assert_same(shuffled["x"], X[shuffled["y"][:, 0].numpy()])
@@ -160,7 +126,7 @@ def test_preparing_from_and_to_a_store(store, bucket, tmp_path, capsys):
 
 def test_brackets_in_a_folder_name_are_no_pattern(store, bucket):
     def built(folder, shards):
-        config = {"num_shards": shards, "download_mode": tfds.GenerateMode.FORCE_REDOWNLOAD}
+        config = {"num_shards": shards, "download_mode": REBUILD}
         files = f"{bucket}/{folder}/*.h5"
         return ys(build(f"{bucket}/{folder}/out", config, files=files, dataset_name="d"))
 
@@ -175,7 +141,7 @@ def test_brackets_in_a_folder_name_are_no_pattern(store, bucket):
     assert all(path.endswith("-00000-of-00001") for path in left) and left
 
 
-@pytest.mark.parametrize("bucket", ["s3://bucket"], indirect=True)
+@only_s3
 def test_folders_made_in_a_web_console(store, bucket, capsys):
     for folder in ("made/", "made/in/", "made/out/", "made/out/d/", "made/out/d/1.0.0/"):
         store.call_s3("put_object", Bucket="bucket", Key=folder)
@@ -187,32 +153,84 @@ def test_folders_made_in_a_web_console(store, bucket, capsys):
     assert "Skipped" not in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize("key", ["s3cr3t", "s3/cr3t", "s3?cr3t", "s3#cr3t", "s3@cr3t"])
+def test_keys_in_a_url_are_refused_and_not_shown(store, bucket, files, key):
+    url = bucket.replace("://", f"://id:{key}@")
+    for message in (
+        refusal(h5_tfds.read_hdf5, f"{url}/a.h5", "y"),
+        refusal(h5_tfds.HDF5Dataset, f"{url}/*.h5"),
+        refusal(build, f"{url}/out", files=files / "part_1.h5"),
+    ):
+        assert message.startswith(bucket) and "keys belong" in message and "cr3t" not in message
+
+
 def test_a_missing_bucket_is_named(store, bucket, files):
     message = refusal(build, f"{bucket}_2/out", files=files / "part_1.h5")
     assert message.startswith(f"{bucket}_2/out") and "Does the bucket exist?" in message
 
 
-def test_https_needs_a_trusted_certificate(files, tmp_path):
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(trusted := tmp_path / "authority.pem")
-    script = "import h5_tfds, sys; print(h5_tfds.read_hdf5(sys.argv[1], 'y').numpy())"
-    with web_server(files, context) as web:
-        url = f"{web}/part_7.h5?token=s3cr3t%2B"
-        assert python(script, url, env=os.environ | {"SSL_CERT_FILE": trusted}).stdout == "[7]\n"
-        message = refusal(h5_tfds.read_hdf5, url, "y")
-    assert "certificate verify failed" in message and "s3cr3t" not in message
+@contextlib.contextmanager
+def before_copying(store, name, act):
+    """Calls `act` once, when a build is about to copy this file into place."""
+    copy, acts = type(store)._cp_file, [act]
+
+    async def intercepted(self, source, target, **options):
+        if target.endswith(name) and acts:
+            await asyncio.to_thread(acts.pop())
+        return await copy(self, source, target, **options)
+
+    with mock.patch.object(type(store), "_cp_file", intercepted):
+        type(store).clear_instance_cache()  # An instance keeps the methods that it was made with.
+        yield
+    type(store).clear_instance_cache()
+    assert not acts
 
 
-def test_no_credential_is_stored_or_shown(web, data_dir, caplog, capsys):
-    caplog.set_level(logging.INFO)
-    url = f"{web}/part_7.h5?token=s3cr3t%2B".replace("://", "://user:s3cr3t@")
-    loaded = tfds.load(
-        "hdf5_generic", split="train", data_dir=data_dir, builder_kwargs={"files": url}
-    )
-    assert plain(loaded) == [{"y": 7, "name": b"n7"}]
-    assert main(["inspect", url]) == 0
-    message = refusal(tfds.load, "hdf5_generic", builder_kwargs={"files": url + "x"})
-    assert "403" in message and "part_7.h5" in message
-    texts = [message, caplog.text, *capsys.readouterr(), *map(str, tree_of(data_dir).items())]
-    assert not any("s3cr3t" in text for text in texts)
+def expired():
+    raise PermissionError("The token has expired.")
+
+
+def assert_whole(store, folder, tmp_path):
+    assert main(["catalog", "verify", "--data-dir", folder]) == 0
+    store.get(f"{folder}/d", str(tmp_path / "d"), recursive=True)
+    assert [e["y"] for e in plain(tfds.load("d", split="train", data_dir=tmp_path))] == [0, 1, 2]
+
+
+@only_s3
+@pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.parametrize("name", ["statistics.json", "dataset_info.json", "h5_tfds.json"])
+def test_two_builds_publish_different_shards_at_once(store, tmp_path, rebuilt, name):
+    folder = f"s3://bucket/{tmp_path.name}"
+
+    def built(shards):
+        return build(folder, {"num_shards": shards, "download_mode": REBUILD}, **THREE)
+
+    if rebuilt:
+        built(2)
+    with before_copying(store, name, lambda: built(3)):
+        assert ys(built(2)) == [0, 1, 2]
+    assert_whole(store, folder, tmp_path)
+
+
+@only_s3
+@pytest.mark.parametrize("name", ["00001-of-00003", "dataset_info.json", "h5_tfds.json"])
+def test_a_rebuild_that_fails_while_publishing_says_so(store, tmp_path, name):
+    folder, config = f"s3://bucket/{tmp_path.name}", {"num_shards": 3, "download_mode": REBUILD}
+    build(folder, {"num_shards": 2}, **THREE)
+    with before_copying(store, name, expired):
+        assert "has expired" in refusal(build, folder, config, **THREE)
+    assert ys(build(folder, **THREE)) == [0, 1, 2]
+    build(folder, config, **THREE)
+    assert len(store.glob(f"{folder}/d/1.0.0/*.tfrecord-*")) == 3
+    assert_whole(store, folder, tmp_path)
+
+
+@only_s3
+def test_a_version_that_an_unfinished_build_holds(store):
+    folder = "s3://bucket/held"
+    with before_copying(store, "00000-of-00001", expired):
+        refusal(build, folder, **THREE)
+    message = refusal(build, folder, preshuffle=True, **THREE)
+    assert message.startswith(f"{folder}/d/1.0.0 is held by an unfinished build")
+    store.rm(f"{folder}/d/1.0.0", recursive=True)
+    assert sorted(ys(build(folder, preshuffle=True, **THREE))) == [0, 1, 2]

@@ -22,7 +22,7 @@ from h5_tfds.examples import recipes
 from h5_tfds.examples.layout import positions
 from h5_tfds.examples.outline import Outline
 from h5_tfds.examples.plan import Plan
-from h5_tfds.prepare import runners, staging, tasks
+from h5_tfds.prepare import publishing, runners, staging, tasks
 from h5_tfds.prepare.build import Build, Sharding, stored_bytes
 from h5_tfds.records import manifest
 from h5_tfds.records.manifest import Manifest
@@ -122,7 +122,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         stored = None
         if self._published and not self._options.streaming:
             self._find_folder()
-            stored = self._read_manifest()
+            stored = publishing.stored(self._data_dir)
         if self._version != self.canonical_version:
             if not stored:
                 raise Error(f"{self.name}:{self._version} is not prepared, and cannot be any more.")
@@ -187,23 +187,17 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         self._data_dir_root = locations.absolute(root)
         self._data_dir = f"{self._data_dir_root}/{self._target}"
 
-    def _read_manifest(self) -> Manifest | None:
-        complete = {manifest.INFO, "features.json"} <= staging.sizes(self._data_dir).keys()
-        return Manifest.read(self._data_dir) if complete else None
-
     def _locate(self) -> None:
         """Finds the folder and what it holds, and forgets all that was derived from them."""
         for name in self._CACHED:
             self.__dict__.pop(name, None)
         self._find_folder()
-        self._stored = None if self._options.streaming else self._read_manifest()
+        self._stored = None if self._options.streaming else publishing.stored(self._data_dir)
 
     @functools.cached_property
     def _differences(self) -> list[str]:
         if not (self._stored and self._outline):
             return []
-        if not self._stored.published:
-            return ["other files"] if self._stored.fingerprint != self._draft.fingerprint else []
         return identity.differences(self._data_dir, self._stored, self._draft, self._outline)
 
     def is_prepared(self) -> bool:
@@ -256,7 +250,7 @@ class Hdf5Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
             return
 
         def is_done() -> bool:
-            if self._read_manifest() != earlier:
+            if publishing.stored(self._data_dir) != earlier:
                 self._locate()
                 self._check_published()
                 return self.is_prepared()

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow_datasets as tfds
 import xxhash
 
+from h5_tfds import locations
 from h5_tfds.errors import Error, Offer
 from h5_tfds.examples import digest, patterns
 from h5_tfds.examples.options import DESCRIPTIVE, Options, without_locations
@@ -38,10 +39,11 @@ def check_name(name: str) -> None:
 def fingerprint(recipe: str, options: dict[str, Any], hook: str | None, outline: Outline) -> str:
     """Changes with any file or option, and with the features that this release derives."""
     files = [
-        (s.name if s.remote else os.path.realpath(s.url), s.size, s.stamp) for s in outline.sources
+        (locations.unsigned(s.url) if s.remote else os.path.realpath(s.url), s.size, s.stamp)
+        for s in outline.sources
     ]
     splits = {
-        split: [(s.source.name, s.root) for s in plan.segments]
+        split: [(locations.unsigned(s.source.url), s.root) for s in plan.segments]
         for split, plan in outline.plans.items()
     }
     described = {name: options[name] for name in DESCRIPTIVE if name in options}
@@ -80,8 +82,10 @@ def hook_digest(function: Callable[..., Any]) -> str:
 
 
 def differences(folder: str, stored: Manifest, draft: Manifest, outline: Outline) -> list[str]:
-    """How a build would differ from a published one. Reads the files if they were touched."""
-    if stored.fingerprint == draft.fingerprint:
+    """How a build would differ from a stored one. Reads the files if they may have changed."""
+    if stored.fingerprint != draft.fingerprint and not stored.published:
+        return ["other files"]
+    if stored.fingerprint == draft.fingerprint and all(s.stamp for s in outline.sources):
         return []
     options = [
         _canonical(side.options)
@@ -96,9 +100,7 @@ def differences(folder: str, stored: Manifest, draft: Manifest, outline: Outline
     found += manifest.changes("feature", *features)
     metadata = manifest.read_json(f"{folder}/metadata.json") or {}
     found += manifest.metadata_changes(metadata, outline.metadata)
-    return found or manifest.value_changes(
-        stored.digests, {split: digest.of_plan(plan) for split, plan in outline.plans.items()}
-    )
+    return found or manifest.value_changes(stored.digests, digest.of_plans(outline.plans))
 
 
 def conflict(name: str, version: str, found: list[str]) -> Error:

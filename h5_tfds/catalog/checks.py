@@ -77,7 +77,7 @@ def _source_problems(entry: Entry, stored: Manifest) -> list[str]:
         recipe = recipes.BY_NAME[stored.builder]
         options, own = recipe.parse(stored.options)
         found = recipe.outline(options, **own).first(stored.max_examples)
-        digests = {split: digest.of_plan(plan) for split, plan in found.plans.items()}
+        digests = digest.of_plans(found.plans)
     except Error as error:
         return [f"the sources cannot be read: {error}"]
     sizes = {s["url"]: s["size"] for s in stored.sources}, {s.name: s.size for s in found.sources}

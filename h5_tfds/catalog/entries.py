@@ -50,7 +50,7 @@ class Entry:
         if self.manifest:
             features = {field.key: str(field) for field in self.manifest.schema}
         else:
-            features = _stock_features(self.document("features.json"), "")
+            features = _stock_features(self.document(manifest.FEATURES), "")
         return {
             "name": self.name,
             "version": self.version,

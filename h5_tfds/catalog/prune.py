@@ -38,7 +38,7 @@ def prune(data_dir: str, delete: bool) -> list[Leftover]:
             found.append(Leftover(posixpath.relpath(folder, catalog.data_dir), reason, size))
             if delete:
                 # Readers must lose sight of it first, and the next `prune` last.
-                first, last = ("features.json", manifest.INFO), (manifest.NAME, staging.MARKER)
+                first, last = (manifest.FEATURES, manifest.INFO), (manifest.NAME, staging.MARKER)
                 for file in sorted(ours, key=lambda f: f.endswith(last) - f.endswith(first)):
                     store.rm_file(file)
                 _remove_empty(folder)
@@ -77,7 +77,7 @@ def _abandoned(catalog: Catalog) -> Iterator[Candidate]:
             folder, home = f"{catalog.data_dir}/{path}", staging.home(catalog.data_dir, path)
             unfinished = (
                 staging.sizes(home)
-                and not {manifest.INFO, "features.json"} & staging.sizes(folder).keys()
+                and not {manifest.INFO, manifest.FEATURES} & staging.sizes(folder).keys()
             )
             if unfinished and (stored := Manifest.read(folder)) and not _is_active(folder):
                 yield folder, home, "an abandoned build", Names.of(stored)

@@ -17,7 +17,10 @@ _PART_BYTES = 64 * limits.MIB
 
 
 class ReadFromHdf5(beam.PTransform):
-    """The files' examples, as dicts of NumPy values. `options` are those of `hdf5_generic`."""
+    """The files' examples, as dicts of NumPy values. `options` are those of `hdf5_generic`.
+
+    A PCollection has no order, so `preshuffle` does nothing here.
+    """
 
     def __init__(self, files: Any, *, split: str | None = None, **options: Any):
         super().__init__()

@@ -78,5 +78,8 @@ def written(plan: Plan, parts: Iterable[dict[str, int]]) -> dict[str, str]:
     return {name: f"{value % (1 << 64):016x}" for name, value in total.items()}
 
 
-def of_plan(plan: Plan) -> dict[str, str]:
-    return written(plan, (of_block(plan, block) for block in plan.blocks(staged=False)))
+def of_plans(plans: dict[str, Plan]) -> dict[str, dict[str, str]]:
+    return {
+        split: written(plan, (of_block(plan, block) for block in plan.blocks(staged=False)))
+        for split, plan in plans.items()
+    }

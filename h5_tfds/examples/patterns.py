@@ -71,8 +71,6 @@ def _identity(url: str) -> str:
 def _expanded(entry: str) -> list[str]:
     if locations.is_web(entry):
         return [entry]
-    if entry != locations.public(entry):
-        raise Error(f"{locations.public(entry)}: a store's keys belong in its environment.")
     store = _store(entry)
     with locations.reaching(entry):
         if store.isfile(entry):

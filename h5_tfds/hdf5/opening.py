@@ -111,6 +111,7 @@ class _RemoteFile(io.RawIOBase):
     def __init__(self, source: Source):
         self._source = source
         self._position = 0
+        self._page = _page if source.stamp else functools.lru_cache(64)(_page.__wrapped__)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._source.size)[whence]
@@ -129,7 +130,7 @@ class _RemoteFile(io.RawIOBase):
                 RemoteBytes(self._source).read_into(view, start)
             elif len(view):
                 pages = range(start // _PAGE, (start + len(view) - 1) // _PAGE + 1)
-                data = b"".join(_page(self._source, number) for number in pages)
+                data = b"".join(self._page(self._source, number) for number in pages)
                 view[:] = data[start % _PAGE : start % _PAGE + len(view)]
         self._position += len(view)
         return len(view)

@@ -2,11 +2,13 @@
 
 import itertools
 import os
+import re
 import stat
 from typing import Any, NamedTuple
 
 from h5_tfds import locations
 from h5_tfds.errors import Error, MissingFile, StorageError
+from h5_tfds.hdf5 import web
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "updated")
 
@@ -14,7 +16,7 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", 
 class Source(NamedTuple):
     url: str
     size: int
-    stamp: str  # Changes whenever the content may have.
+    stamp: str  # Changes whenever the content may have. Empty, if a server does not tell.
 
     @classmethod
     def at(cls, url: str) -> "Source":
@@ -40,17 +42,21 @@ class Source(NamedTuple):
 
     def check_unchanged(self) -> None:
         try:
-            same = Source.at(self.url) == self
+            now = Source.at(self.url)
         except MissingFile:
-            same = False
-        if not same:
+            raise self.gone() from None
+        if (now.size, _version(now.stamp)) != (self.size, _version(self.stamp)):
             raise self.changed()
 
     def changed(self) -> Error:
         return Error(
-            f"{self.name}: the file changed, or was removed, after it was scanned. "
+            f"{self.name}: the file changed after it was scanned. "
             "Load the dataset again once nothing writes to it."
         )
+
+    def gone(self) -> StorageError:
+        """A mount or a server may lose a file for a while, so a build keeps what it has done."""
+        return StorageError(f"{self.name}: the file was there when it was scanned, and is not now.")
 
     def __repr__(self) -> str:
         return f"Source({self.name!r})"
@@ -61,27 +67,19 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def _version(stamp: str) -> str:
+    """Its ETag, if it has one. Mirrors of a file differ in their times, and in marking it weak."""
+    return found[0] if (found := re.search('"[^"]+"', stamp)) else stamp
+
+
 def _remote_info(url: str) -> dict[str, Any]:
-    store = locations.filesystem(url)
     if not locations.is_web(url):
-        return store.info(url)
-
-    async def probe() -> dict[str, Any]:
-        # A one-byte GET: signed URLs refuse HEAD, and this shows whether ranges work.
-        session = await store.set_session()
-        async with session.get(store.encode_url(url), headers={"Range": "bytes=0-0"}) as reply:
-            if reply.status == 404:
-                raise FileNotFoundError
-            reply.raise_for_status()
-            if reply.status != 206:
-                raise Error(f"{locations.public(url)}: the server does not serve byte ranges.")
-            total = reply.headers["Content-Range"].rpartition("/")[2]
-            versions = {key: reply.headers[key] for key in _VERSION_KEYS if key in reply.headers}
-            return {"size": int(total) if total.isdigit() else None, **versions}
-
-    from fsspec.asyn import sync
-
-    return sync(store.loop, probe)
+        return locations.filesystem(url).info(url)
+    # A one-byte GET: signed URLs refuse HEAD, and this shows whether ranges work.
+    headers = web.get(url, 0, 1).headers
+    total = headers["Content-Range"].rpartition("/")[2]
+    versions = {key: headers[key] for key in _VERSION_KEYS if key in headers}
+    return {"size": int(total) if total.isdigit() else None, **versions}
 
 
 class LocalBytes:
@@ -95,7 +93,7 @@ class LocalBytes:
         try:
             self._descriptor = os.open(source.url, os.O_RDONLY)
         except FileNotFoundError:
-            raise source.changed() from None
+            raise source.gone() from None
         except OSError as error:
             raise StorageError(f"{source.name}: {error.strerror}.") from None
 
@@ -129,17 +127,24 @@ class RemoteBytes:
 
     def __init__(self, source: Source):
         self.source = source
-        self._store = locations.filesystem(source.url)
 
     def read_into(self, buffer: Any, offset: int) -> None:
         if not len(buffer):
             return
         if offset + len(buffer) > self.source.size:
             raise _truncated(self.source)
-        with locations.reaching(self.source.url):
-            data = self._store.cat_file(self.source.url, start=offset, end=offset + len(buffer))
+        url, stop = self.source.url, offset + len(buffer)
+        try:
+            with locations.reaching(url):
+                if locations.is_web(url):
+                    data = web.get(url, offset, stop).data
+                else:
+                    data = locations.filesystem(url).cat_file(url, start=offset, end=stop)
+        except MissingFile:
+            raise self.source.gone() from None
         if len(data) != len(buffer):
-            raise self.source.changed()
+            self.source.check_unchanged()
+            raise StorageError(f"{self.source.name}: {len(data):,} of {len(buffer):,} bytes came.")
         memoryview(buffer)[:] = data
 
     def read_each(self, buffers: list[Any], offsets: list[int]) -> None:

@@ -18,7 +18,7 @@ from h5_tfds.examples import digest, layout
 from h5_tfds.examples.plan import Plan
 from h5_tfds.hdf5.reading import Session
 from h5_tfds.hdf5.source import Source
-from h5_tfds.prepare import runners, shuffle, spill, statistics, tasks
+from h5_tfds.prepare import publishing, runners, shuffle, spill, statistics, tasks
 from h5_tfds.prepare.passes import Driver
 from h5_tfds.prepare.shuffle import Shuffle
 from h5_tfds.prepare.staging import Staging, locked
@@ -148,7 +148,8 @@ class Build:
             s: [receipts[t.name] for t in own.spilling or own.writing] for s, own in passes.items()
         }
         written = {s: [receipts[t.name] for t in own.writing] for s, own in passes.items()}
-        self._publish(driver.staging, read, written)
+        if driver.alone or not self.is_done():  # Else that build's readers would lose its shards.
+            self._publish(driver.staging, read, written)
 
     def _passes(self, split: str, shards: list[range], session: Session) -> _Passes:
         plan, remote = self.plans[split], locations.is_remote(self.data_dir)
@@ -210,6 +211,9 @@ class Build:
                 n: c for found in written.values() for r in found for n, c in r["files"].items()
             },
         )
+        unstamped = [source for source in self.sources if not source.stamp]
+        if unstamped and result.digests != digest.of_plans(self.plans):
+            raise unstamped[0].changed()
         documents = self.documents(result)
         documents[manifest.STATISTICS] = json.dumps(
             {
@@ -219,7 +223,7 @@ class Build:
         ).encode()
         result.files.update({name: tasks.checksum([data]) for name, data in documents.items()})
         documents[manifest.NAME] = result.dumps()
-        staging.publish(f"{self.data_dir}/{self.target}", result, documents)
+        publishing.publish(staging, f"{self.data_dir}/{self.target}", result, documents)
         keys = {
             key for found in summaries.values() for key in statistics.sorted_labels(schema, found)
         }

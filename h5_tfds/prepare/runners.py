@@ -59,9 +59,10 @@ class OnBeam:
             pause = least = 2.0 if locations.is_remote(staging.home) else 0.1
             while not ended.wait(pause):
                 started = time.monotonic()
-                names = staging.sizes("receipts")
-                pause = max(least, 20 * (time.monotonic() - started))
-                note(names)
+                with contextlib.suppress(Error):
+                    names = staging.sizes("receipts")
+                    pause = max(least, 20 * (time.monotonic() - started))
+                    note(names)
 
         watcher = threading.Thread(target=watch, name="h5_tfds progress", daemon=True)
         watcher.start()

@@ -1,7 +1,6 @@
-"""Where a build works out of sight, and how its result becomes visible all at once."""
+"""Where a build works out of sight, and the lock that keeps other builds out."""
 
 import contextlib
-import ctypes
 import dataclasses
 import errno
 import fcntl
@@ -13,6 +12,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -20,7 +20,6 @@ import xxhash
 from h5_tfds import locations
 from h5_tfds.errors import Error, MissingFile, StorageError
 from h5_tfds.records import manifest
-from h5_tfds.workers import Workers
 
 FOLDER, LOCK, MARKER, FAILURE = ".h5_tfds", "lock", "build.json", "failure.json"
 PARTS = ("dataset", "receipts", "spill", "partial")
@@ -109,51 +108,6 @@ class Staging:
             else:
                 self.store.rm(glob.escape(self.url()), recursive=True)
 
-    def publish(self, target: str, result: manifest.Manifest, documents: dict[str, bytes]) -> None:
-        """`documents` are the files beside the shards. Readers go by the last two of them."""
-        shards = [name for name in result.files if name not in documents]
-        last = [manifest.INFO, "features.json"]
-        order = [*shards, *(name for name in documents if name not in last), *last]
-        for name, data in documents.items():
-            self.put(f"dataset/{name}", data)
-        before = sizes(target)
-        with locations.reaching(target):
-            if locations.is_remote(target):
-                self._claim(target, result, before)
-            elif not before:
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                return os.rename(self.url("dataset"), target)
-            elif _exchanged(self.url("dataset"), target):
-                return None
-            # File by file. What is replaced holds the same examples, so readers see no change.
-            move = self.store.cp_file if locations.is_remote(target) else os.replace
-
-            def place(name: str) -> None:
-                move(self.url(f"dataset/{name}"), f"{target}/{name}")
-
-            def remove(name: str) -> None:
-                with contextlib.suppress(FileNotFoundError):
-                    self.store.rm_file(f"{target}/{name}")
-
-            with Workers(16) as workers:
-                workers.each(place, shards)
-                for name in order[len(shards) :]:
-                    place(name)
-                workers.each(remove, [n for n in before.keys() - order if _is_shard(n, result)])
-
-    def _claim(self, target: str, result: manifest.Manifest, before: dict[str, int]) -> None:
-        """A store has no locks, but only one of two builds can create the manifest."""
-        with contextlib.suppress(FileExistsError):
-            if manifest.NAME not in before:
-                return self.store.pipe_file(
-                    f"{target}/{manifest.NAME}", result.dumps(), mode="create"
-                )
-        other = manifest.Manifest.read(target)
-        if other and other.fingerprint != result.fingerprint:
-            same = other.fields == result.fields and other.in_file_order == result.in_file_order
-            if not same or manifest.value_changes(other.digests, result.digests):
-                raise Error(f"{locations.public(target)}: another build has taken this version.")
-
 
 def home(data_dir: str, target: str) -> str:
     return posixpath.join(data_dir, FOLDER, xxhash.xxh3_64_hexdigest(target.encode()))
@@ -165,16 +119,6 @@ def sizes(folder: str) -> dict[str, int]:
         return {name: item["size"] for name, item in locations.listing(folder).items()}
     except MissingFile:
         return {}
-
-
-def _is_shard(name: str, result: manifest.Manifest) -> bool:
-    return name.startswith((f"{result.dataset}-", f"h5_tfds.{result.dataset}-"))
-
-
-def _exchanged(one: str, other: str) -> bool:
-    """Swaps two folders in one step, where the system can."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    return bool(swap) and swap(-100, os.fsencode(one), -100, os.fsencode(other), 2) == 0  # type: ignore[misc]
 
 
 @contextlib.contextmanager
@@ -198,7 +142,7 @@ def locked(folder: str, wait: bool = True) -> Iterator[bool | None]:
 
 
 def _lock(path: str, wait: bool) -> tuple[int, bool | None]:
-    while True:  # A build that ends removes the file and its folders, perhaps just now.
+    for _ in range(1000):  # A build that ends removes the file and its folders, perhaps just now.
         with contextlib.suppress(FileNotFoundError):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -209,3 +153,7 @@ def _lock(path: str, wait: bool) -> tuple[int, bool | None]:
             if os.fstat(descriptor).st_nlink:
                 return descriptor, True
             os.close(descriptor)
+    found = next(filter(os.path.lexists, Path(path).parents))
+    if not found.exists():
+        raise StorageError(f"{found} is a link to {found.readlink()}, which is missing.")
+    raise StorageError(f"No folder can be made in {found}.")

@@ -10,7 +10,8 @@ from h5_tfds.examples import metadata
 from h5_tfds.examples.schema import Field, Schema
 
 FORMAT = 1
-NAME, STATISTICS, INFO = "h5_tfds.json", "h5_tfds.statistics.json", "dataset_info.json"
+NAME, STATISTICS = "h5_tfds.json", "h5_tfds.statistics.json"
+INFO, FEATURES = "dataset_info.json", "features.json"
 
 
 @dataclasses.dataclass(frozen=True)
