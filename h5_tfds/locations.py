@@ -50,8 +50,9 @@ def unsigned(url: str) -> str:
     if not is_web(url):
         return url
     path, _, query = _USER.sub("", url).partition("#")[0].partition("?")
-    kept = "&".join(part for part in query.split("&") if not _SIGNING.match(part))
-    return f"{path}?{kept}" if kept else path
+    if re.search(r"(^|[&-])sig(nature)?=", query, re.IGNORECASE):
+        query = "&".join(part for part in query.split("&") if not _SIGNING.match(part))
+    return f"{path}?{query}" if query else path
 
 
 def filesystem(url: str) -> Any:

@@ -163,6 +163,7 @@ def test_bad_specs(tmp_path, capsys, text, cause):
             ["build", DUMMY / "shapes.h5", "--data-dir", "out", "--nmae", "x"],
             "--nmae is a flag neither",
         ),
+        (["build", "--runner", "FnApiRunner", DUMMY / "shapes.h5"], "as --flag=value"),
         (["inspect", DUMMY / "shapes.h5", "--option", "window"], "takes NAME=VALUE"),
         (["inspect", DUMMY / "shapes.h5", "--option", "splits={"], "neither JSON nor YAML"),
         (["catalog", "list", "--data-dir", "nowhere"], "nowhere"),

@@ -154,6 +154,7 @@ def test_a_query_names_a_file_and_a_signature_does_not(site, holding, data_dir):
     first = built("id=1&Expires=1&Signature=a")
     assert (ys(first), ys(built("id=2&Expires=1&Signature=a"))) == ([1], [2])
     assert built("id=1&Expires=2&Signature=b").data_dir == first.data_dir
+    assert (ys(built("st=1")), ys(built("st=2"))) == ([1], [2])
     built("id=1", dataset_name="d")
     assert "never changes" in refusal(built, "id=2", dataset_name="d")
 

@@ -50,7 +50,12 @@ def _beam_options(flags: list[str]) -> Any:
         import apache_beam.runners.dask.dask_runner  # noqa: F401  (This defines its flags.)
     parsers: list[argparse.ArgumentParser] = []
     PipelineOptions([]).get_all_options(add_extra_args_fn=parsers.append)
-    for word in parsers[0].parse_known_args(flags)[1]:  # Beam would only warn, and leave it out.
+    parsers[0].exit_on_error = False
+    try:
+        unparsed = parsers[0].parse_known_args(flags)[1]
+    except argparse.ArgumentError as error:
+        raise Error(f"{error}. Write Beam's flags as --flag=value.") from None
+    for word in unparsed:  # Beam would only warn, and leave it out.
         if word.startswith("-"):
             raise Error(
                 f"{word.partition('=')[0]} is a flag neither of `h5-tfds build` nor of Beam. "
