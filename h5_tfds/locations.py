@@ -45,6 +45,11 @@ def public(url: str) -> str:
     return re.split(r"[?#]|;\w+=", url)[0] if is_web(url) else url
 
 
+def shown(value: Any) -> str:
+    """`repr`, with the URLs in it made public."""
+    return re.sub(r"""(?<=(['"]))\w+://.*?(?=\1)""", lambda url: public(url[0]), repr(value))
+
+
 def unsigned(url: str) -> str:
     """What tells one file from another. A query may do that and be secret, so only hash this."""
     if not is_web(url):
@@ -55,7 +60,7 @@ def unsigned(url: str) -> str:
     return f"{path}?{query}" if query else path
 
 
-def filesystem(url: str) -> Any:
+def filesystem(url: str, **options: Any) -> Any:
     import fsspec
 
     if not is_remote(url):
@@ -63,27 +68,16 @@ def filesystem(url: str) -> Any:
     scheme = url.partition("://")[0]
     if scheme not in _EXTRAS:
         raise Error(f"{public(url)}: only paths and s3://, gs:// and https:// URLs can be read.")
-    # A listing that is kept would hide a changed source; an encoded URL keeps its signature.
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if is_web(url):
-        options = {"encoded": "%" in url, "get_client": _web_client}
-    elif url != public(url):
+    if not is_web(url) and url != public(url):
         raise Error(f"{public(url)}: a store's keys belong in its environment.")
     try:
-        return fsspec.filesystem(scheme, **options)
+        # A listing that is kept would hide a changed source.
+        return fsspec.filesystem(scheme, use_listings_cache=False, **options)
     except ImportError:
         raise Error(
             f"{public(url)}: {scheme}:// needs h5_tfds installed with its "
             f"[{_EXTRAS[scheme]}] extra."
         ) from None
-
-
-async def _web_client(**configured: Any) -> Any:
-    """It uses the environment's proxy, and follows a redirect to the very bytes that are signed."""
-    import aiohttp
-
-    settings: dict[str, Any] = {"trust_env": True, "requote_redirect_url": False}
-    return aiohttp.ClientSession(**settings | configured)
 
 
 def listing(folder: str) -> dict[str, dict[str, Any]]:

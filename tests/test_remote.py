@@ -234,3 +234,42 @@ def test_a_version_that_an_unfinished_build_holds(store):
     assert message.startswith(f"{folder}/d/1.0.0 is held by an unfinished build")
     store.rm(f"{folder}/d/1.0.0", recursive=True)
     assert sorted(ys(build(folder, preshuffle=True, **THREE))) == [0, 1, 2]
+
+
+@only_s3
+@pytest.mark.parametrize("other", [{"preshuffle": 2}, {"file_format": "array_record"}])
+def test_two_builds_with_different_options_do_not_mix(store, tmp_path, other):
+    folder, options, messages = f"s3://bucket/{tmp_path.name}", THREE | {"preshuffle": 1}, []
+
+    def second():
+        messages.append(refusal(build, folder, {"num_shards": 2}, **options | other))
+
+    with before_copying(store, "00000-of-00002", second):
+        assert sorted(ys(build(folder, {"num_shards": 2}, **options))) == [0, 1, 2]
+    assert "held by an unfinished build" in messages[0]
+
+
+@only_s3
+def test_a_build_that_ends_second_leaves_the_first_alone(store):
+    folder, builders = "s3://bucket/second", []
+
+    class Overtaken(FnApiRunner):
+        def run_pipeline(self, *arguments):
+            builders.append(build(folder, {"num_shards": 3}, **THREE))
+            return super().run_pipeline(*arguments)
+
+    assert ys(build(folder, {"num_shards": 2, "beam_runner": Overtaken()}, **THREE)) == [0, 1, 2]
+    assert len(store.glob(f"{folder}/d/1.0.0/*.tfrecord-*")) == 3 and ys(builders[0]) == [0, 1, 2]
+
+
+@only_s3
+def test_shards_that_change_their_bytes_are_never_read_as_a_mix(store, tmp_path):
+    folder, config = "s3://bucket/rechunked", {"num_shards": 2, "download_mode": REBUILD}
+    options = {"files": tmp_path / "a.h5", "dataset_name": "d"}
+    write(options["files"], {"y": np.arange(1000)}, chunks=(500,), compression="gzip")
+    build(folder, config, **options)
+    write(options["files"], {"y": np.arange(1000)}, chunks=(300,), compression="gzip")
+    with before_copying(store, "00001-of-00002", expired):
+        refusal(build, folder, config, **options)
+    assert not store.exists(f"{folder}/d/1.0.0/dataset_info.json")
+    assert ys(build(folder, config, **options)) == list(range(1000))

@@ -8,6 +8,7 @@ import re
 import ssl
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -119,6 +120,8 @@ def test_no_credential_is_stored_or_shown(site, holding, data_dir, caplog, capsy
     site.files.clear()
     message = refusal(tfds.load, "hdf5_generic", builder_kwargs={"files": url})
     assert "403" in message and "a.h5" in message
+    for slip in ({"splits": {"train": url}}, {"files": {url}}, {"files": url, "root": [[url]]}):
+        message += refusal(build, data_dir, **slip)
     texts = [message, caplog.text, *capsys.readouterr(), *map(str, tree_of(data_dir).items())]
     assert not any("s3cr3t" in text for text in texts)
 
@@ -133,6 +136,10 @@ def test_a_redirect_is_followed_as_it_was_signed(site, holding):
     assert "s3cr3t" not in refusal(values, f"{site.url}/a.h5")
     site.files[signed] = holding([7])
     assert values(f"{site.url}/a.h5") == [7]
+    site.meddle = lambda r: r.path == "/a.h5" and r.reply(302, {"Location": "/b c.h5?d=e; f"})
+    site.files["/b%20c.h5?d=e;%20f"] = holding([8, 9])
+    site.headers = {"ETag": '"b"'}
+    assert values(f"{site.url}/a.h5") == [8, 9]
     site.meddle = lambda r: r.reply(302, {"Location": signed})
     message = refusal(values, f"{site.url}/a.h5")
     assert "TooManyRedirects" in message and "s3cr3t" not in message
@@ -155,8 +162,19 @@ def test_a_query_names_a_file_and_a_signature_does_not(site, holding, data_dir):
     assert (ys(first), ys(built("id=2&Expires=1&Signature=a"))) == ([1], [2])
     assert built("id=1&Expires=2&Signature=b").data_dir == first.data_dir
     assert (ys(built("st=1")), ys(built("st=2"))) == ([1], [2])
+    assert main(["catalog", "prune", "--delete", "--data-dir", str(data_dir)]) == 0
+    assert ys(first) == [1]
     built("id=1", dataset_name="d")
     assert "never changes" in refusal(built, "id=2", dataset_name="d")
+
+
+def test_a_published_dataset_opens_though_its_file_is_now_refused(site, tmp_path, data_dir):
+    write(path := tmp_path / "a.h5", {"x_train": [1], "x_test": [2]})
+    site.files["/a.h5?download=1"] = path.read_bytes()
+    options = {"files": f"{site.url}/a.h5?download=1", "dataset_name": "d"}
+    with mock.patch("h5_tfds.examples.split_names.refuse_mixed"):
+        build(data_dir, **options)
+    assert plain(build(data_dir, **options).as_dataset("train")) == [{"x_train": 1, "x_test": 2}]
 
 
 def test_a_server_that_gives_no_version(site, holding, data_dir):
@@ -176,6 +194,9 @@ MISHAPS = {
     "busy": lambda request: request.reply(503),
     "slow down": lambda request: request.reply(429, {"Retry-After": "0"}),
     "no range": lambda request: request.reply(200),
+    "other range": lambda request: request.reply(
+        206, {"Content-Range": "bytes 1-1/9"}, bytes(request.last + 1 - request.start)
+    ),
     "hung up": lambda request: True,
     "cut": lambda request: request.part({}, cut=1),
     "mirror": lambda request: request.part({"ETag": 'W/"a"', "Last-Modified": DATE(1)}),

@@ -67,7 +67,8 @@ def is_untouched(stored: Manifest, options: Options) -> bool:
     then = {Source(**source) for source in stored.sources}
     try:
         urls = {url for split in options.split_specs() for url in patterns.expand(split.files)}
-        return then == set(map(Source.at, urls | {source.url for source in then}))
+        linked = {source.url for source in then} - set(map(locations.public, urls))
+        return then == {now._replace(url=now.name) for now in map(Source.at, urls | linked)}
     except Error:
         return False
 

@@ -89,6 +89,8 @@ def _superseded(catalog: Catalog) -> Iterator[Candidate]:
     for entry in catalog.entries:
         stored = entry.manifest
         if stored and not stored.published and stored.fingerprint[:16] in entry.name:
+            if any(locations.is_web(source["url"]) for source in stored.sources):
+                continue  # Their queries are not stored, so they may be of different files.
             key = json.dumps([stored.dataset, stored.options, stored.max_examples], sort_keys=True)
             alike.setdefault(key, []).append((stored, entry))
     for builds in alike.values():

@@ -76,7 +76,7 @@ def _access(remote: bool) -> RandomAccess:
 
 def source_of(file: Any) -> Source:
     if not isinstance(file, str | bytes | os.PathLike):
-        raise Error(f"`file` must be a path or a URL, not {file!r}.")
+        raise Error(f"`file` must be a path or a URL, not {locations.shown(file)}.")
     return Source.at(locations.absolute(os.fsdecode(file).removeprefix("hdf5:")))
 
 

@@ -210,7 +210,7 @@ def _check_keys(given: Mapping[str, Any], known: list[str], what: str) -> None:
 def _check_kind(name: str, value: Any, kind: Any, wanted: str) -> None:
     takes_bool = bool in getattr(kind, "__args__", (kind,))
     if not isinstance(value, kind) or (isinstance(value, bool) and not takes_bool):
-        raise Error(f"{name} must be {wanted}, not {value!r}.")
+        raise Error(f"{name} must be {wanted}, not {locations.shown(value)}.")
 
 
 def _root(path: str) -> str:
@@ -238,7 +238,7 @@ def _field(name: str | None, given: Any) -> FieldSpec:
         _check_kind(f"{key} of {where}", value, *_SPEC_KINDS[key])
     parts = tuple(filter(None, name.split("/"))) if name else ()
     if not parts and (name is not None or "path" not in spec):
-        raise Error(f"A field needs a name or a `path`: {given!r}.")
+        raise Error(f"A field needs a name or a `path`: {locations.shown(given)}.")
     if "path" not in spec and "default" not in spec:
         spec["path"] = name
     if "names" in spec:
@@ -247,7 +247,8 @@ def _field(name: str | None, given: Any) -> FieldSpec:
             spec["names"] = tuple(map(str, spec["names"]))
     for key, allowed in (("feature", ("label", "image", "text")), ("channels", (1, 3, 4))):
         if key in spec and spec[key] not in allowed:
-            raise Error(f"{key} of {where} must be {_SPEC_KINDS[key][1]}, not {spec[key]!r}.")
+            shown = locations.shown(spec[key])
+            raise Error(f"{key} of {where} must be {_SPEC_KINDS[key][1]}, not {shown}.")
     if "select" in spec:
         spec["select"] = parse_index(str(spec["select"]), f"select of {where}")
     if "dtype" in spec:

@@ -19,7 +19,7 @@ def entries(files: Any, folder: str = "") -> list[str]:
     if isinstance(files, list | tuple):
         return [entry for item in files for entry in entries(item, folder)]
     if not isinstance(files, str | os.PathLike) or not os.fspath(files).strip():
-        raise Error(f"`files` must hold paths, not {files!r}.")
+        raise Error(f"`files` must hold paths, not {locations.shown(files)}.")
     text = os.fspath(files)
     if not os.path.exists(os.path.join(folder, text)):
         text = text.strip().removeprefix("hdf5:")

@@ -1,6 +1,8 @@
 """Byte ranges from a web server, whose passing failures are waited out."""
 
 import asyncio
+import http.client
+import re
 import urllib.parse
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -28,8 +30,28 @@ class _Passing(OSError):
 def get(url: str, start: int, stop: int) -> Part:
     from fsspec.asyn import sync
 
-    store = locations.filesystem(url)
-    return sync(store.loop, _retried, store, url, f"bytes={start}-{stop - 1}")
+    # A URL that is encoded already must stay as it is, to keep its signature.
+    store = locations.filesystem(url, encoded="%" in url, get_client=_client)
+    return sync(store.loop, _retried, store, url, f"{start}-{stop - 1}")
+
+
+async def _client(**configured: Any) -> Any:
+    import aiohttp
+
+    settings: dict[str, Any] = {
+        "trust_env": True,  # For proxies.
+        "requote_redirect_url": False,
+        "middlewares": (_with_legal_url,),
+        "timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=60),
+    }
+    return aiohttp.ClientSession(**settings | configured)
+
+
+async def _with_legal_url(request: Any, send: Any) -> Any:
+    """Quotes spaces and the like, also after a redirect, and changes nothing else."""
+    quoted = urllib.parse.quote(str(request.url), _UNQUOTED, errors="surrogateescape")
+    request.url = type(request.url)(quoted, encoded=True)
+    return await send(request)
 
 
 async def _retried(store: Any, url: str, span: str) -> Part:
@@ -52,11 +74,12 @@ async def _attempt(store: Any, url: str, span: str) -> Part:
     import aiohttp
 
     session = await store.set_session()
-    headers = {**store.kwargs.get("headers", {}), "Range": span, "Accept-Encoding": "identity"}
-    target = store.encode_url(urllib.parse.quote(url, _UNQUOTED) if store.encoded else url)
+    headers = {**store.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+    settings = store.kwargs | {"headers": headers | {"Range": f"bytes={span}"}}
     try:
-        async with session.get(target, **store.kwargs | {"headers": headers}) as reply:
-            if reply.status == 206:
+        async with session.get(store.encode_url(url), **settings) as reply:
+            sent = reply.headers.get("Content-Range", "")
+            if reply.status == 206 and re.search(rf"\b{span}/", sent):
                 return Part(await reply.read(), reply.headers)
             raise _refusal(reply)
     except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, aiohttp.ClientResponseError) as e:
@@ -69,9 +92,9 @@ async def _attempt(store: Any, url: str, span: str) -> Part:
 def _refusal(reply: Any) -> OSError:
     if reply.status == 404:
         return FileNotFoundError()
-    if reply.status == 200:  # A cache may send all of a file while it is being filled.
+    if reply.status in (200, 206):  # A cache may send all of a file while it is being filled.
         return _Passing("the server does not serve byte ranges.")
-    text = f"the server answers {reply.status} {reply.reason}."
+    text = f"the server answers {reply.status} {http.client.responses.get(reply.status, '')}."
     if reply.status not in _PASSING:
         return OSError(text)
     error, asked = _Passing(text), reply.headers.get("Retry-After", "")

@@ -21,13 +21,14 @@ from h5_tfds.hdf5.source import Source
 from h5_tfds.prepare import publishing, runners, shuffle, spill, statistics, tasks
 from h5_tfds.prepare.passes import Driver
 from h5_tfds.prepare.shuffle import Shuffle
-from h5_tfds.prepare.staging import Staging, locked
+from h5_tfds.prepare.staging import Staging, home, locked
 from h5_tfds.prepare.tasks import Receipt, Task
 from h5_tfds.records import codec, manifest
 from h5_tfds.records.manifest import Manifest
 from h5_tfds.workers import Workers
 
 _log = logging.getLogger("h5_tfds")
+_Receipts = dict[str, list[Receipt]]  # By split.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +86,34 @@ class Build:
     def _medium(self) -> shuffle.Medium:
         return shuffle.STORE if locations.is_remote(self.data_dir) else shuffle.DISK
 
+    @property
+    def _folder(self) -> str:
+        return f"{self.data_dir}/{self.target}"
+
     def run(self) -> None:
         shards = {split: self.sharding.cut(plan, split) for split, plan in self.plans.items()}
-        # All that decides the bytes of a task's files, so that only a like build resumes them.
+        with locked(home(self.data_dir, self.target)) as held:
+            earlier = publishing.stored(self._folder)
+            if self.is_done():
+                return
+            staging = self._staging(shards, earlier)
+            try:
+                self._check_space(staging)
+                staging.begin(self.target, alone=bool(held))
+                driver = Driver(self.data_dir, staging, self.runner, bool(held))
+                result, documents = self._finished(*self._run(driver, shards))
+                publishing.Publication(self._folder, earlier, result).make(staging, documents)
+            except Error as error:
+                # With no lock, another build may have ended first, and taken shared files away.
+                if not held and isinstance(error, StorageError | MissingFile) and self.is_done():
+                    return staging.discard()
+                if not isinstance(error, StorageError):  # No second attempt would end better.
+                    staging.discard()
+                raise
+            staging.discard(everything=bool(held))
+
+    def _staging(self, shards: dict[str, list[range]], earlier: Manifest | None) -> Staging:
+        """Named for all that decides the bytes of its files, so that only a like build resumes."""
         key = [
             self.draft.fingerprint,
             self.draft.file_formats,
@@ -95,26 +121,10 @@ class Build:
             spill.BUCKET_BYTES,
             spill.HELD_BYTES,
             self._medium,
+            [[rows.stop for rows in found] for found in shards.values()],
+            earlier and earlier.created,  # That build may still be removing its own.
         ]
-        key += [[rows.stop for rows in found] for found in shards.values()]
-        staging = Staging.of(
-            self.data_dir, self.target, xxhash.xxh3_64_hexdigest(repr(key).encode())
-        )
-        with locked(staging.home) as held:
-            if self.is_done():
-                return
-            try:
-                self._check_space(staging)
-                staging.begin(self.target, alone=bool(held))
-                self._run(Driver(self.data_dir, staging, self.runner, bool(held)), shards)
-            except Error as error:
-                # With no lock, a like build that ended first has taken the shared files away.
-                if not held and isinstance(error, StorageError | MissingFile) and self.is_done():
-                    return staging.discard()
-                if not isinstance(error, StorageError):  # No second attempt would end better.
-                    staging.discard()
-                raise
-            staging.discard(everything=bool(held))
+        return Staging.of(self.data_dir, self.target, xxhash.xxh3_64_hexdigest(repr(key).encode()))
 
     def _check_space(self, staging: Staging) -> None:
         if locations.is_remote(self.data_dir) or any(plan.stages for plan in self.plans.values()):
@@ -130,7 +140,8 @@ class Build:
                 "streaming=True."
             )
 
-    def _run(self, driver: Driver, shards: dict[str, list[range]]) -> None:
+    def _run(self, driver: Driver, shards: dict[str, list[range]]) -> tuple[_Receipts, _Receipts]:
+        """Those of the tasks that read the files, and of those that wrote the shards."""
         with Session() as session:
             passes = {split: self._passes(split, shards[split], session) for split in self.plans}
         receipts = driver.complete(
@@ -148,8 +159,7 @@ class Build:
             s: [receipts[t.name] for t in own.spilling or own.writing] for s, own in passes.items()
         }
         written = {s: [receipts[t.name] for t in own.writing] for s, own in passes.items()}
-        if driver.alone or not self.is_done():  # Else that build's readers would lose its shards.
-            self._publish(driver.staging, read, written)
+        return read, written
 
     def _passes(self, split: str, shards: list[range], session: Session) -> _Passes:
         plan, remote = self.plans[split], locations.is_remote(self.data_dir)
@@ -186,9 +196,8 @@ class Build:
         }
         return tasks.Shard(names, indexed=codec.record_size(self.draft.schema) is None)
 
-    def _publish(
-        self, staging: Staging, read: dict[str, list[Receipt]], written: dict[str, list[Receipt]]
-    ) -> None:
+    def _finished(self, read: _Receipts, written: _Receipts) -> tuple[Manifest, dict[str, bytes]]:
+        """The manifest, and all files beside the shards."""
         schema = self.draft.schema
         lengths = {split: [r["count"] for r in found] for split, found in written.items()}
         if empty := [split for split, counts in lengths.items() if not any(counts)]:
@@ -223,7 +232,6 @@ class Build:
         ).encode()
         result.files.update({name: tasks.checksum([data]) for name, data in documents.items()})
         documents[manifest.NAME] = result.dumps()
-        publishing.publish(staging, f"{self.data_dir}/{self.target}", result, documents)
         keys = {
             key for found in summaries.values() for key in statistics.sorted_labels(schema, found)
         }
@@ -233,3 +241,4 @@ class Build:
                 "whole shards. For readers without h5_tfds, build with preshuffle=True "
                 "(--preshuffle), and under a new version if it has a name."
             )
+        return result, documents

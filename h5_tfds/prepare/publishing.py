@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import errno
+import json
 import os
 import shutil
 
 from h5_tfds import locations
 from h5_tfds.errors import Error, StorageError
+from h5_tfds.examples.options import without_locations
 from h5_tfds.prepare.staging import FOLDER, Staging, sizes
 from h5_tfds.prepare.tasks import checksum
 from h5_tfds.records import manifest
@@ -19,42 +22,98 @@ from h5_tfds.workers import Workers
 _LAST = (manifest.INFO, manifest.NAME, manifest.FEATURES)
 
 
-def publish(staging: Staging, target: str, result: Manifest, documents: dict[str, bytes]) -> None:
-    """`documents` are the files beside the shards."""
-    for name, data in documents.items():
-        staging.put(f"dataset/{name}", data)
-    with locations.reaching(target):
-        move = _to_store if locations.is_remote(target) else _to_disk
-        move(staging.url("dataset"), target, result)
-
-
 def stored(folder: str) -> Manifest | None:
     """The manifest of a dataset that has been published to the end."""
     return Manifest.read(folder) if sizes(folder).keys() >= set(_LAST) else None
 
 
-def _to_disk(staged: str, target: str, result: Manifest) -> None:
-    parent, version = os.path.split(target)
-    os.makedirs(parent, exist_ok=True)
-    try:
-        _rename(staged, target, result)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        # A link within the data_dir leads to another disk.
-        beside = os.path.join(parent, f"{FOLDER}.{version}")
-        shutil.rmtree(beside, ignore_errors=True)
+@dataclasses.dataclass(frozen=True)
+class Publication:
+    target: str
+    earlier: Manifest | None  # What was there when the build began.
+    result: Manifest
+
+    def make(self, staging: Staging, documents: dict[str, bytes]) -> None:
+        """`documents` are the files beside the shards."""
+        for name, data in documents.items():
+            staging.put(f"dataset/{name}", data)
+        if stored(self.target) not in (self.earlier, None):
+            raise StorageError(f"Another build has written {self.target}. Run this one again.")
+        move = self._to_store if locations.is_remote(self.target) else self._to_disk
+        with locations.reaching(self.target):
+            move(staging.url("dataset"))
+
+    def _to_disk(self, staged: str) -> None:
+        parent, version = os.path.split(self.target)
+        os.makedirs(parent, exist_ok=True)
         try:
-            _rename(shutil.copytree(staged, beside), target, result)
-        finally:
+            self._rename(staged)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # A link within the data_dir leads to another disk.
+            beside = os.path.join(parent, f"{FOLDER}.{version}")
             shutil.rmtree(beside, ignore_errors=True)
+            try:
+                self._rename(shutil.copytree(staged, beside))
+            finally:
+                shutil.rmtree(beside, ignore_errors=True)
+
+    def _rename(self, staged: str) -> None:
+        if not sizes(self.target):
+            os.rename(staged, self.target)
+        elif not _exchanged(staged, self.target):
+            self._file_by_file(staged)
+
+    def _to_store(self, staged: str) -> None:
+        """Another build may place other shards of these examples. The last to end mends a mix."""
+        self._claim()
+        for _ in range(4):
+            self._file_by_file(staged)
+            if _is_whole(self.target):
+                return
+        raise Error(f"{self.target} keeps changing. Once no other build runs, overwrite it.")
+
+    def _claim(self) -> None:
+        """A store has no locks, but only one of two builds can create the manifest."""
+        url = f"{self.target}/{manifest.NAME}"
+        with contextlib.suppress(FileExistsError):
+            if manifest.NAME not in sizes(self.target):
+                return locations.filesystem(url).pipe_file(url, self.result.dumps(), mode="create")
+        other = Manifest.read(self.target)
+        if other and other != self.earlier and _content(other) != _content(self.result):
+            raise StorageError(
+                f"{self.target} is held by an unfinished build of other files or options. If that "
+                "build has stopped for good, delete this folder and run this one again."
+            )
+
+    def _file_by_file(self, staged: str) -> None:
+        store = locations.filesystem(self.target)
+        move = store.cp_file if locations.is_remote(self.target) else os.replace
+        old, new = self.earlier.files if self.earlier else {}, self.result.files
+
+        def place(name: str) -> None:
+            move(f"{staged}/{name}", f"{self.target}/{name}")
+
+        def remove(name: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                store.rm_file(f"{self.target}/{name}")
+
+        shards = (name for name in new if name.startswith(f"{self.result.dataset}-"))
+        with Workers(16) as workers:
+            if any(name in old and old[name] != new[name] for name in shards):
+                workers.each(remove, (manifest.INFO, manifest.FEATURES), 1)  # No one reads a mix.
+            workers.each(place, [name for name in new if name not in _LAST])
+            workers.each(place, _LAST, 1)
+            # Any other shards may be those of a build that is placing them now.
+            workers.each(remove, [name for name in old.keys() - new.keys() if "/" not in name])
 
 
-def _rename(staged: str, target: str, result: Manifest) -> None:
-    if not sizes(target):
-        os.rename(staged, target)
-    elif not _exchanged(staged, target):
-        _file_by_file(staged, target, result)
+def _content(build: Manifest) -> str:
+    """What decides the records, wherever their files lay and however they are cut into shards."""
+    values = {split: list(files.values()) for split, files in build.digests.items()}
+    parts = [build.builder, without_locations(build.options), build.hook, build.fields, values]
+    return json.dumps([*parts, sorted(build.file_formats)], sort_keys=True)
 
 
 def _exchanged(one: str, other: str) -> bool:
@@ -63,59 +122,11 @@ def _exchanged(one: str, other: str) -> bool:
     return bool(swap) and swap(-100, os.fsencode(one), -100, os.fsencode(other), 2) == 0  # type: ignore[misc]
 
 
-def _to_store(staged: str, target: str, result: Manifest) -> None:
-    """Another build may place other shards of the same examples. The last to end mends a mix."""
-    _claim(target, result)
-    for _ in range(4):
-        _file_by_file(staged, target, result)
-        if _is_whole(target):
-            return
-    raise Error(f"{target} keeps changing. Once no other build writes there, overwrite it.")
-
-
-def _claim(target: str, result: Manifest) -> None:
-    """A store has no locks, but only one of two builds can create the manifest."""
-    with contextlib.suppress(FileExistsError):
-        if manifest.NAME not in sizes(target):
-            url = f"{target}/{manifest.NAME}"
-            return locations.filesystem(url).pipe_file(url, result.dumps(), mode="create")
-    other = Manifest.read(target)
-    if other and other.fingerprint != result.fingerprint:
-        same = other.fields == result.fields and other.in_file_order == result.in_file_order
-        if same and not manifest.value_changes(other.digests, result.digests):
-            return
-        if stored(target):
-            raise Error(f"{target}: another build has taken this version.")
-        raise StorageError(
-            f"{target} is held by an unfinished build of other files or options. If that build "
-            "has stopped for good, delete this folder and run this one again."
-        )
-
-
-def _file_by_file(staged: str, target: str, result: Manifest) -> None:
-    """What is replaced holds the same examples, so readers see no change."""
-    store, earlier = locations.filesystem(target), stored(target)
-    move = store.cp_file if locations.is_remote(target) else os.replace
-
-    def place(name: str) -> None:
-        move(f"{staged}/{name}", f"{target}/{name}")
-
-    def remove(name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            store.rm_file(f"{target}/{name}")
-
-    with Workers(16) as workers:
-        workers.each(place, [name for name in result.files if name not in _LAST])
-        workers.each(place, _LAST, 1)
-        # Any other shards may be those of a build that is placing them now.
-        replaced = earlier.files.keys() - result.files.keys() if earlier else ()
-        workers.each(remove, [name for name in replaced if "/" not in name])
-
-
 def _is_whole(target: str) -> bool:
     if not (found := stored(target)):
         return False
     info = locations.filesystem(target).cat_file(f"{target}/{manifest.INFO}")
-    return found.files.keys() <= sizes(target).keys() and (
+    promised = {name: file["size"] for name, file in found.files.items()}
+    return promised.items() <= sizes(target).items() and (
         found.files[manifest.INFO] == checksum([info])
     )
