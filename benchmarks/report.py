@@ -19,39 +19,31 @@ def _either(rows):
     return rows
 
 
-def tables(results, titles):
-    lines = []
-    for section, rows in itertools.groupby(results, lambda result: result["section"]):
-        lines += [
-            f"### {titles[section]}",
-            "",
-            "| What | h5_tfds | Against | Theirs | Ratio | Target |",
-            "|---|--:|---|--:|--:|---|",
-        ]
-        for row in _either(list(rows)):
-            target = (
-                "" if row["target"] is None else f"{'≤' if row['at_most'] else '≥'} {row['target']}"
-            )
-            cells = [
-                row["what"],
-                f"{_number(row['ours'])} {row['unit']}",
-                row["against"],
-                _number(row["theirs"]),
-            ]
-            cells += [
-                _number(row["ratio"]),
-                target + (" **missed**" if row["met"] is False else ""),
-            ]
-            lines.append(f"| {' | '.join(cells)} |")
-        lines.append("")
-    return "\n".join(lines)
+def table(rows):
+    lines = ["| What | h5_tfds | Against | Theirs | Ratio | Target |", "|---|--:|---|--:|--:|---|"]
+    for row in _either(rows):
+        target = (
+            "" if row["target"] is None else f"{'≤' if row['at_most'] else '≥'} {row['target']}"
+        )
+        cells = [row["what"], f"{_number(row['ours'])} {row['unit']}", row["against"]]
+        cells += [_number(row["theirs"]), _number(row["ratio"])]
+        cells += [target + (" **missed**" if row["met"] is False else "")]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
 
 
 def write(results, titles):
+    """Sections without results keep the tables that they have."""
     page = DOCS / "performance.md"
+    text = page.read_text()
+    tables = dict(re.findall(r"^### (.*)\n\n((?:\|.*\n)+)", text, re.M))
+    for section, rows in itertools.groupby(results, lambda result: result["section"]):
+        tables[titles[section]] = table(list(rows))
+    figures = "\n".join(f"### {t}\n\n{tables[t]}" for t in titles.values() if t in tables)
     marked = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- /figures -->)", re.S)
-    page.write_text(marked.sub(lambda _: tables(results, titles), page.read_text()))
-    chart(results)
+    page.write_text(marked.sub(lambda _: figures, text))
+    if {"stream", "prepare"} <= {result["section"] for result in results}:
+        chart(results)
 
 
 def chart(results):
